@@ -1,0 +1,85 @@
+// The regroup loop. Part of simd_kernels.cpp.
+#pragma once
+
+#include <cstddef>
+
+#include "ops/cpu/lanes.h"
+
+namespace recfuse::cpu {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header)
+
+// Each run is decoded once for this many rows. More rows would fight over the cache's ways.
+constexpr int64_t kRowTile = 4;
+
+struct Strip {
+  const char* from;
+  char* to;
+  int64_t fromStride;
+  int64_t toStride;
+  int64_t rows;
+};
+
+// Needs bytes >= Step. The last move overlaps its neighbour, so that no tail is left.
+template <int Step>
+RECFUSE_INLINE void copyInSteps(Strip strip, int64_t bytes) {
+  using Block = Vector<char, Step>;
+  const int64_t last = bytes - Step;
+  for (int64_t row = 0; row < strip.rows; ++row) {
+    const char* from = strip.from + row * strip.fromStride;
+    char* to = strip.to + row * strip.toStride;
+    for (int64_t at = 0; at < last; at += Step) store(to + at, load<Block>(from + at));
+    store(to + last, load<Block>(from + last));
+  }
+}
+
+RECFUSE_INLINE void copyStrip(Strip strip, int64_t bytes) {
+  if (bytes >= 64) return copyInSteps<64>(strip, bytes);
+  if (bytes >= 32) return copyInSteps<32>(strip, bytes);
+  if (bytes >= 16) return copyInSteps<16>(strip, bytes);
+  if (bytes >= 4) return copyInSteps<4>(strip, bytes);
+  copyInSteps<1>(strip, bytes);
+}
+
+template <Number From, Number To, int N = kFloatLanes>
+void convertStrip(Strip strip, int64_t width) {
+  if constexpr (N > 1) {
+    if (width < N) return convertStrip<From, To, (N > 4 ? N / 2 : 1)>(strip, width);
+  }
+  for (int64_t row = 0; row < strip.rows; ++row) {
+    const char* from = strip.from + row * strip.fromStride;
+    char* to = strip.to + row * strip.toStride;
+    for (int64_t next = 0; next < width; next += N) {
+      const int64_t at = next + N <= width ? next : width - N;
+      storeFloats<To, N>(to + at * sizeOfFloat(To),
+                         loadFloats<From, N>(from + at * sizeOfFloat(From)));
+    }
+  }
+}
+
+inline void copyColumns(const CopyRun* runs, size_t runCount, const Matrix* inputs,
+                        const Matrix* outputs, int64_t firstRow, int64_t endRow) {
+  for (int64_t row = firstRow; row < endRow; row += kRowTile) {
+    const int64_t rows = endRow - row < kRowTile ? endRow - row : kRowTile;
+    for (size_t i = 0; i < runCount; ++i) {
+      const CopyRun run = runs[i];
+      const Matrix& in = inputs[run.source];
+      const Matrix& out = outputs[run.destination];
+      const Strip strip{
+          in.data + row * in.rowStride + int64_t{run.sourceColumn} * in.elementSize,
+          out.data + row * out.rowStride + int64_t{run.destinationColumn} * out.elementSize,
+          in.rowStride, out.rowStride, rows};
+      if (in.type == out.type) {
+        copyStrip(strip, int64_t{run.width} * out.elementSize);
+        continue;
+      }
+      withFloatType(in.type, [&]<Number From>(FloatTag<From>) {
+        withFloatType(out.type, [&]<Number To>(FloatTag<To>) {
+          if constexpr (From != To) convertStrip<From, To>(strip, run.width);
+        });
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace recfuse::cpu

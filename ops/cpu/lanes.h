@@ -1,0 +1,140 @@
+// Vectors of any width, in the compiler's vector extensions. Only simd_kernels.cpp includes this.
+// Everything has internal linkage, or the linker could pick AVX-512 code for the portable set.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __F16C__
+#include <immintrin.h>
+#else
+#include <c10/util/Half.h>
+#endif
+
+#include "ops/kernel_types.h"
+
+// NOLINTBEGIN(misc-anonymous-namespace-in-header,portability-simd-intrinsics)
+namespace recfuse::cpu {
+namespace {
+
+#define RECFUSE_INLINE inline __attribute__((always_inline))
+
+constexpr int kVectorBytes = RECFUSE_VECTOR_BYTES;
+constexpr int kFloatLanes = kVectorBytes / 4;
+
+template <class T, int N>
+struct VectorOf {
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from an alias
+  typedef T Type __attribute__((vector_size(sizeof(T) * N)));
+};
+template <class T, int N>
+using Vector = typename VectorOf<T, N>::Type;
+
+template <class V>
+RECFUSE_INLINE V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof(V));
+  return value;
+}
+
+template <class V>
+RECFUSE_INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof(V));
+}
+
+// Unlike adding to zeros, this keeps the sign of a zero.
+template <int N>
+RECFUSE_INLINE Vector<float, N> splat(float value) {
+  return value - Vector<float, N>{};
+}
+
+// Rounds once, as FBGEMM's kernels under aten::embedding_bag do.
+template <int N>
+RECFUSE_INLINE Vector<float, N> multiplyAdd(Vector<float, N> a, float b, Vector<float, N> c) {
+#ifdef __FMA__
+  if constexpr (N == 4) return _mm_fmadd_ps(a, splat<N>(b), c);
+  if constexpr (N == 8) return _mm256_fmadd_ps(a, splat<N>(b), c);
+#endif
+#ifdef __AVX512F__
+  if constexpr (N == 16) return _mm512_fmadd_ps(a, splat<N>(b), c);
+#endif
+  for (int i = 0; i < N; ++i) c[i] = __builtin_fmaf(a[i], b, c[i]);
+  return c;
+}
+
+template <int N>
+RECFUSE_INLINE Vector<float, N> widenHalves(Vector<uint16_t, N> halves) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(&halves));
+#endif
+  Vector<float, N> floats{};
+#ifdef __F16C__
+  if constexpr (N == 8) return _mm256_cvtph_ps(load<__m128i>(&halves));
+  if constexpr (N == 4) return _mm_cvtph_ps(_mm_cvtsi64_si128(load<int64_t>(&halves)));
+  for (int i = 0; i < N; ++i) floats[i] = _cvtsh_ss(halves[i]);
+#else
+  for (int i = 0; i < N; ++i) floats[i] = c10::Half(halves[i], c10::Half::from_bits());
+#endif
+  return floats;
+}
+
+template <int N>
+RECFUSE_INLINE Vector<uint16_t, N> narrowToHalves(Vector<float, N> floats) {
+  using Halves = Vector<uint16_t, N>;
+#ifdef __AVX512F__
+  if constexpr (N == 16) return __builtin_bit_cast(Halves, _mm512_maskz_cvtps_ph(0xffff, floats, 0));
+#endif
+  Halves halves{};
+#ifdef __F16C__
+  if constexpr (N == 8) return __builtin_bit_cast(Halves, _mm256_cvtps_ph(floats, 0));
+  if constexpr (N == 4) return __builtin_bit_cast(Halves, _mm_cvtps_ph(floats, 0)[0]);
+  for (int i = 0; i < N; ++i) halves[i] = _cvtss_sh(floats[i], 0);
+#else
+  for (int i = 0; i < N; ++i) halves[i] = c10::Half(floats[i]).x;
+#endif
+  return halves;
+}
+
+constexpr int64_t sizeOfFloat(Number type) { return type == Number::F32 ? 4 : 2; }
+
+template <Number Type, int N>
+RECFUSE_INLINE Vector<float, N> loadFloats(const char* from) {
+  if constexpr (Type == Number::F32) {
+    return load<Vector<float, N>>(from);
+  } else if constexpr (Type == Number::F16) {
+    return widenHalves<N>(load<Vector<uint16_t, N>>(from));
+  } else {
+    const auto bits = __builtin_convertvector(load<Vector<uint16_t, N>>(from), Vector<uint32_t, N>);
+    return __builtin_bit_cast(Vector<float, N>, bits << 16);
+  }
+}
+
+// Rounds to nearest, and ties to even.
+template <Number Type, int N>
+RECFUSE_INLINE void storeFloats(char* to, Vector<float, N> floats) {
+  if constexpr (Type == Number::F32) {
+    store(to, floats);
+  } else if constexpr (Type == Number::F16) {
+    store(to, narrowToHalves<N>(floats));
+  } else {
+    using Bits = Vector<uint32_t, N>;
+    const auto bits = __builtin_bit_cast(Bits, floats);
+    const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    const Bits kept = (bits & 0x7fffffff) > 0x7f800000 ? Bits{} + 0x7fc0 : rounded;
+    store(to, __builtin_convertvector(kept, Vector<uint16_t, N>));
+  }
+}
+
+template <Number Type>
+struct FloatTag {
+  static constexpr Number kType = Type;
+};
+
+template <class Body>
+RECFUSE_INLINE auto withFloatType(Number type, const Body& body) {
+  if (type == Number::F32) return body(FloatTag<Number::F32>{});
+  return type == Number::F16 ? body(FloatTag<Number::F16>{}) : body(FloatTag<Number::BF16>{});
+}
+
+}  // namespace
+}  // namespace recfuse::cpu
+// NOLINTEND(misc-anonymous-namespace-in-header,portability-simd-intrinsics)

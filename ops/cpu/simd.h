@@ -1,0 +1,34 @@
+// The inner loops, compiled once for each instruction set and chosen at run time.
+#pragma once
+
+#include <cstddef>
+
+#include "ops/kernel_types.h"
+
+namespace recfuse::cpu {
+
+struct SimdKernels {
+  const char* name;
+  void (*copyColumns)(const CopyRun* runs, size_t runCount, const Matrix* inputs,
+                      const Matrix* outputs, int64_t firstRow, int64_t endRow);
+  void (*scanRow)(const ScanJob& job, int64_t row);
+  // The sum, or -1 if a length is negative or does not fit in 31 bits.
+  int64_t (*sumLengths)(Integers lengths, int64_t count);
+  // The job's bounds must be in order and within its ids. False if an id is not in the table.
+  bool (*pool)(const PoolJob& job);
+};
+
+extern const SimdKernels kPortable;
+extern const SimdKernels kAvx2;
+extern const SimdKernels kAvx512;
+
+// The widest set that this processor has, or the one that RECFUSE_SIMD names.
+const SimdKernels& simd();
+
+// Null if the name is unknown or the processor lacks the set.
+const SimdKernels* findSimd(const char* name);
+
+// For tests. Not thread-safe.
+void useSimd(const SimdKernels& kernels);
+
+}  // namespace recfuse::cpu

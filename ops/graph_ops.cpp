@@ -1,0 +1,118 @@
+#include "ops/graph_ops.h"
+
+#include <torch/csrc/jit/runtime/custom_operator.h>
+
+#include "ops/dispatcher.h"
+#include "ops/request_probe.h"
+
+namespace recfuse {
+namespace {
+
+namespace jit = torch::jit;
+
+const std::string* constantPlan(const jit::Node* node) {
+  if (node == nullptr) return nullptr;
+  const jit::Node* producer = node->input(0)->node();
+  return producer->kind() == c10::prim::Constant ? &producer->s(c10::attr::value) : nullptr;
+}
+
+std::shared_ptr<const FusedKernel> checkedKernel(const OpFamily& family, std::string_view plan, size_t outputs) {
+  auto kernel = cachedKernel(family, plan);
+  TORCH_CHECK(kernel->outputCount() == outputs, "recfuse: damaged plan (", kernel->outputCount(),
+              " outputs for ", fixedOpName(family.name, outputs), ")");
+  return kernel;
+}
+
+// Each variant of an op needs a creator of its own, and a creator is a plain function. It learns
+// its family and arity from the node.
+jit::Operation createFixedOp(const jit::Node* node) {
+  TORCH_CHECK(node != nullptr, "recfuse: ops with a numbered name run only inside graphs. Call the one without a number.");
+  const std::string_view name = node->kind().toUnqualString();
+  const std::string_view familyName = name.substr(0, name.rfind('_'));
+  const auto families = opFamilies();
+  const OpFamily* family = *std::ranges::find(families, familyName, &OpFamily::name);
+  return [family, known = kernelOfNode(*family, *node), inputs = node->inputs().size(),
+          count = node->outputs().size()](jit::Stack& stack) {
+    const auto parsed = known ? nullptr : checkedKernel(*family, jit::peek(stack, 0, inputs).toStringRef(), count);
+    c10::SmallVector<c10::IValue, 4> slots(count);
+    Outputs outputs(slots.data());
+    (known ? known : parsed)->run(argumentsOn(stack, inputs - 1), outputs);
+    jit::drop(stack, inputs);
+    for (c10::IValue& slot : slots) stack.push_back(std::move(slot));
+  };
+}
+
+template <class Plan>
+Plan requiredPlan(const jit::Node* node) {
+  const std::string* plan = constantPlan(node);
+  TORCH_CHECK(plan != nullptr, "recfuse: this op runs only inside graphs, with a constant plan");
+  return decodePlan<Plan>(*plan);
+}
+
+jit::Operation createRequestMatches(const jit::Node* node) {
+  const auto matcher = std::make_shared<const RequestMatcher>(requiredPlan<RequestPlan>(node));
+  return [matcher](jit::Stack& stack) {
+    const TensorSpan constants(jit::peek(stack, 1, 3));
+    const bool matches = matcher->matches(constants.empty() ? c10::kCPU : constants[0].device(), stack.back());
+    jit::drop(stack, 3);
+    stack.emplace_back(matches);
+  };
+}
+
+jit::Operation createDictValues(const jit::Node* node) {
+  const std::vector<std::string> names = requiredPlan<KeysPlan>(node).keys;
+  return [keys = std::vector<c10::IValue>(names.begin(), names.end())](jit::Stack& stack) {
+    const auto dict = jit::pop(stack).toGenericDict();
+    c10::impl::GenericList values(c10::TensorType::get());
+    values.reserve(keys.size());
+    for (const c10::IValue& key : keys) {
+      const auto found = dict.find(key);
+      TORCH_CHECK(found != dict.end(), "KeyError: ", key.toStringRef());
+      values.push_back(found->value());
+    }
+    stack.back() = std::move(values);
+  };
+}
+
+// Static Runtime refuses prim::CallMethod, but runs the same call when an op makes it.
+void callMethod(jit::Stack& stack) {
+  const auto arguments = jit::pop(stack).toTuple();
+  const c10::IValue name = jit::pop(stack);
+  jit::Stack call{jit::pop(stack)};
+  call.insert(call.end(), arguments->elements().begin(), arguments->elements().end());
+  jit::Function& method = call[0].toObjectRef().type()->getMethod(name.toStringRef());
+  method.getSchema().checkAndNormalizeInputs<c10::Type>(call);
+  method.run(call);
+  stack.push_back(std::move(call.back()));
+}
+
+std::vector<std::optional<jit::Operator>> graphOperators() {
+  using c10::AliasAnalysisKind;
+  std::vector<std::optional<jit::Operator>> operators;
+  for (const OpFamily* family : opFamilies()) {
+    std::string results = "Tensor";
+    for (size_t count = 1; count <= family->maxOutputs; ++count, results += ", Tensor") {
+      operators.emplace_back(jit::Operator(
+          fixedOpName(family->name, count) + "(str plan, " + family->parameters + ") -> (" + results + ")",
+          createFixedOp, AliasAnalysisKind::PURE_FUNCTION));
+    }
+  }
+  operators.emplace_back(jit::Operator("recfuse::request_matches(str plan, Tensor[] constants, Any arguments) -> bool",
+                                       createRequestMatches, AliasAnalysisKind::PURE_FUNCTION));
+  operators.emplace_back(jit::Operator("recfuse::dict_values(str plan, Dict(str, Tensor) dict) -> Tensor(*)[]",
+                                       createDictValues, AliasAnalysisKind::FROM_SCHEMA));
+  operators.emplace_back(jit::Operator("recfuse::call_method(Any object, str name, Any arguments) -> Any",
+                                       jit::Operation(callMethod), AliasAnalysisKind::CONSERVATIVE));
+  return operators;
+}
+
+const jit::RegisterOperators kGraphOperators(graphOperators());
+
+}  // namespace
+
+std::shared_ptr<const FusedKernel> kernelOfNode(const OpFamily& family, const jit::Node& node) {
+  const std::string* plan = constantPlan(&node);
+  return plan == nullptr ? nullptr : checkedKernel(family, *plan, node.outputs().size());
+}
+
+}  // namespace recfuse

@@ -1,0 +1,157 @@
+#include "ops/offsets.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include "ops/cpu/parallel.h"
+#include "ops/cpu/simd.h"
+#include "ops/cuda/grid.h"
+
+namespace recfuse {
+namespace {
+
+bool rankFits(const ScanSpec& spec, int64_t rank) {
+  if (spec.rules == ScanRules::Fb) return rank == 1;
+  return spec.kind != ScanKind::Complete || rank == 1 || rank == 2;
+}
+
+std::optional<ScanJob> prepareScan(const ScanSpec& spec, const at::Tensor& lengths,
+                                   c10::Device device, Outputs& outputs, size_t slot) {
+  const c10::ScalarType sumType = spec.castBefore.value_or(lengths.scalar_type());
+  const c10::ScalarType resultType = spec.castAfter.value_or(sumType);
+  if (!isPlain(lengths, device) || !lengths.is_contiguous() || !rankFits(spec, lengths.dim()) ||
+      !isIndexType(lengths.scalar_type()) || !isIndexType(sumType) || !isIndexType(resultType)) {
+    return std::nullopt;
+  }
+  c10::DimVector sizes(lengths.sizes());
+  const bool byRows = spec.kind == ScanKind::Complete && sizes.size() == 2;
+  const int64_t rows = byRows ? sizes[0] : 1;
+  const int64_t length = byRows ? sizes[1] : lengths.numel();
+  if (spec.kind == ScanKind::Complete) ++sizes.back();
+  const at::Tensor& result = outputs.make(slot, sizes, resultType, device);
+  return ScanJob{integersOf(lengths), integersOf(result), rows, length, spec.kind, sumType == c10::kLong};
+}
+
+// at::cumsum adds floats in double precision, but FBGEMM rounds at each step.
+at::Tensor runningSums(const at::Tensor& items) {
+  if (!items.is_floating_point() || !isPlain(items, c10::kCPU)) {
+    return items.cumsum(-1, items.scalar_type());
+  }
+  at::Tensor sums = items.clone(at::MemoryFormat::Contiguous);
+  const int64_t length = sums.size(-1);
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, sums.scalar_type(), "offsets", [&] {
+    auto* data = sums.mutable_data_ptr<scalar_t>();
+    for (int64_t i = 0; i < sums.numel(); ++i) data[i] += i % length == 0 ? scalar_t(0) : data[i - 1];
+  });
+  return sums;
+}
+
+void launchScans(const cuda::Grid& grid, c10::ArrayRef<ScanJob> jobs, c10::Device device) {
+  cuda::ScanKernel kernel{};
+  for (const ScanJob& job : jobs) {
+    if (job.rows == 1 && job.length > cuda::ScanKernel::kMaxBlockLength) {
+      grid.launch(device, cuda::ScanRow{job, 0});
+      continue;
+    }
+    if (kernel.jobCount == cuda::ScanKernel::kMaxJobs) {
+      grid.launch(device, kernel);
+      kernel.jobCount = 0;
+    }
+    kernel.firstRows[kernel.jobCount + 1] = kernel.rowCount() + job.rows;
+    kernel.jobs[kernel.jobCount++] = job;
+  }
+  grid.launch(device, kernel);
+}
+
+class OffsetsKernel final : public FusedKernel {
+ public:
+  explicit OffsetsKernel(OffsetsPlan plan) : scans_(std::move(plan.scans)) {}
+
+  size_t outputCount() const override { return scans_.size(); }
+
+  bool runFast(const Arguments& arguments, Outputs& outputs) const override {
+    const TensorSpan inputs = inputsOf(arguments);
+    const c10::Device device = inputs[0].device();
+    c10::SmallVector<ScanJob, 4> jobs;
+    for (size_t i = 0; i < scans_.size(); ++i) {
+      if (const auto job = prepareScan(scans_[i], inputs[i], device, outputs, i)) {
+        jobs.push_back(*job);
+      } else {
+        outputs.adopt(i, scanReference(scans_[i], inputs[i]));
+      }
+    }
+    runScans(jobs, device);
+    return true;
+  }
+
+  std::vector<at::Tensor> runReference(const Arguments& arguments) const override {
+    std::vector<at::Tensor> results = inputsOf(arguments).vec();
+    for (size_t i = 0; i < scans_.size(); ++i) results[i] = scanReference(scans_[i], results[i]);
+    return results;
+  }
+
+ private:
+  TensorSpan inputsOf(const Arguments& arguments) const {
+    const TensorSpan inputs(arguments[0]);
+    TORCH_CHECK(inputs.size() == scans_.size(), "recfuse::offsets: the plan takes ", scans_.size(),
+                " inputs, but got ", inputs.size());
+    return inputs;
+  }
+
+  std::vector<ScanSpec> scans_;
+};
+
+}  // namespace
+
+void runScans(c10::ArrayRef<ScanJob> jobs, c10::Device device) {
+  if (jobs.empty()) return;
+  if (const cuda::Grid* grid = cuda::gridFor(device)) return launchScans(*grid, jobs, device);
+  const auto scanRow = cpu::simd().scanRow;
+  for (const ScanJob& job : jobs) {
+    cpu::parallelOver(job.rows, job.rows * job.length * 8, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) scanRow(job, row);
+    });
+  }
+}
+
+void scanInto(const ScanSpec& spec, const at::Tensor& lengths, Outputs& outputs, size_t slot) {
+  if (const auto job = prepareScan(spec, lengths, lengths.device(), outputs, slot)) {
+    runScans(*job, lengths.device());
+  } else {
+    outputs.adopt(slot, scanReference(spec, lengths));
+  }
+}
+
+at::Tensor scanReference(const ScanSpec& spec, const at::Tensor& lengths) {
+  const at::Tensor items = castIfAsked(lengths, spec.castBefore);
+  TORCH_CHECK(rankFits(spec, items.dim()), "recfuse::offsets: the lengths must be 1-D",
+              spec.rules == ScanRules::Fb ? "" : " or 2-D", ", but have shape ", items.sym_sizes());
+  TORCH_CHECK(spec.rules == ScanRules::Fb || numberOf(items.scalar_type()) != Number::Other,
+              "recfuse::offsets: cannot scan lengths of dtype ", items.dtype());
+  at::Tensor result;
+  if (spec.kind == ScanKind::Complete) {
+    std::vector<c10::SymInt> sizes = items.sym_sizes().vec();
+    sizes.back() = 1;
+    result = at::cat({items.new_zeros_symint(sizes), runningSums(items)}, -1);
+  } else {
+    result = runningSums(items.reshape({-1}));
+    if (spec.kind == ScanKind::Exclusive) {
+      result = at::cat({items.new_zeros({1}), result}).narrow_symint(0, 0, items.sym_numel());
+    }
+    result = result.view_symint(items.sym_sizes());
+  }
+  return castIfAsked(result, spec.castAfter);
+}
+
+at::Tensor flatOffsets(const at::Tensor& lengths) {
+  at::Tensor offsets = at::empty({lengths.numel() + 1}, lengths.options().dtype(c10::kLong));
+  runScans(ScanJob{integersOf(lengths), integersOf(offsets), 1, lengths.numel(), ScanKind::Complete, true},
+           lengths.device());
+  return offsets;
+}
+
+const OpFamily kOffsets{"offsets", "Tensor[] lengths", kMaxFixedOutputs,
+                        parseKernel<OffsetsKernel, OffsetsPlan>};
+
+}  // namespace recfuse

@@ -1,0 +1,71 @@
+// Which values may share memory, and what happens to that memory anywhere in the graph.
+//
+// torch's AliasDb puts every attribute and every tensor out of a list into one set, so one write
+// to a request taints all the weights. Here a constant is apart until the graph mixes it with others.
+#pragma once
+
+#include <unordered_map>
+
+#include "passes/ir.h"
+
+namespace recfuse {
+
+class Aliases {
+ public:
+  explicit Aliases(Graph& graph);
+
+  bool isWritten(Value* tensor) const { return groupOf(tensor).written; }
+  bool isReshaped(Value* tensor) const { return groupOf(tensor).reshaped; }
+  bool layoutIsRead(Value* tensor) const { return groupOf(tensor).layoutRead; }
+  // It may belong to the request or the module.
+  bool isShared(Value* value) const { return find(value) == root(kOutside); }
+  // It may outlive the call.
+  bool escapes(Value* value) const { return isShared(value) || groupOf(value).returned; }
+  // Whether the graph may change a value of this type that the request or the module holds.
+  bool writesShared(const TypePtr& type) const;
+
+  // Nothing that the caller could notice happens between two nodes of one block, so an error may
+  // move from one to the other.
+  bool nothingVisibleBetween(Node* a, Node* b) const;
+  bool isUnchangedBetween(Value* value, Node* a, Node* b) const;
+  // The work of `node` may be done at `place` instead.
+  bool canMove(Node* node, Node* place) const;
+
+  // Redirects the uses of `old`. Values made after the analysis are otherwise taken to be shared.
+  void replace(Value* old, Value* fresh);
+
+ private:
+  struct Group {
+    size_t parent = 0;
+    bool written = false;
+    bool reshaped = false;
+    bool layoutRead = false;
+    bool returned = false;
+  };
+  struct Effect {
+    Node* node;
+    bool visible;
+    std::vector<size_t> writtenGroups;
+  };
+  static constexpr size_t kOutside = 0;
+
+  size_t root(size_t group) const;
+  size_t find(Value* value) const;
+  const Group& groupOf(Value* value) const { return groups_[find(value)]; }
+  void define(Value* value);
+  void join(size_t group, Value* value);
+  void joinOutputs(Node* node);
+  void joinBlocks(Node* node);
+  void noteEffects(Node* node);
+
+  mutable std::vector<Group> groups_{1};
+  std::unordered_map<size_t, size_t> groupByValue_;
+  std::unordered_map<const void*, size_t> groupByStorage_;
+  std::vector<TypePtr> writtenSharedTypes_;
+  std::vector<Effect> effects_;
+};
+
+// The identity of the memory under a tensor.
+const void* storageOf(const at::Tensor& tensor);
+
+}  // namespace recfuse

@@ -1,0 +1,311 @@
+#include "passes/analysis/assumptions.h"
+
+#include <algorithm>
+
+#include "ops/request_probe.h"
+
+namespace recfuse {
+namespace {
+
+// The value that `read` gives for each of `count` samples, if there is one such value.
+template <class Read>
+auto unanimous(size_t count, const Read& read) -> decltype(read(0)) {
+  if (count == 0) return std::nullopt;
+  auto first = read(0);
+  for (size_t i = 1; i < count; ++i) {
+    if (read(i) != first) return std::nullopt;
+  }
+  return first;
+}
+
+}  // namespace
+
+Assumptions::Assumptions(const std::vector<std::vector<c10::IValue>>& samples, DeviceRule device) : device_(device) {
+  parts_[0].guarded = true;
+  for (const auto& sample : samples) parts_[0].samples.emplace_back(c10::ivalue::Tuple::create(sample));
+}
+
+PartId Assumptions::part(PartId parent, const c10::IValue& indexOrKey, const c10::TypePtr& type) {
+  RequestPart place{.parent = parent};
+  if (indexOrKey.isString()) {
+    place.key = indexOrKey.toStringRef();
+  } else {
+    place.index = indexOrKey.toInt();
+  }
+  const auto [found, added] = partIds_.try_emplace({parent, place.index, place.key}, parts_.size());
+  if (added) {
+    Part part{.expected = place, .type = type};
+    for (const auto& sample : parts_[parent].samples) {
+      part.samples.push_back(sample ? findItem(*sample, indexOrKey, place.index) : std::nullopt);
+    }
+    parts_.push_back(std::move(part));
+  }
+  return found->second;
+}
+
+// One odd sample, such as an empty batch, must not cost the others their fast path.
+bool Assumptions::samplesAllow(const std::function<bool(size_t sample)>& holds) const {
+  size_t agreeing = 0;
+  for (size_t i = 0; i < sampleCount(); ++i) agreeing += holds(i) ? 1 : 0;
+  return agreeing * 2 >= sampleCount();
+}
+
+bool Assumptions::canGuard(PartId id) const {
+  const Part& part = parts_[id];
+  if (part.guarded) return part.expected.presence == Presence::Present;
+  return enabled() && !part.optional && canGuard(part.expected.parent) &&
+         samplesAllow([&](size_t i) { return part.samples[i] && !part.samples[i]->isNone(); });
+}
+
+void Assumptions::guardPart(PartId id, Presence presence) {
+  if (parts_[id].guarded) return;
+  parts_[id].guarded = true;
+  parts_[id].expected.presence = presence;
+  guardPart(parts_[id].expected.parent, Presence::Present);
+}
+
+bool Assumptions::assumePresent(PartId part) {
+  if (!canGuard(part)) return false;
+  guardPart(part, Presence::Present);
+  return true;
+}
+
+std::optional<Presence> Assumptions::settlePresence(PartId id) {
+  Part& part = parts_[id];
+  if (part.guarded) return part.expected.presence;
+  const auto presence = unanimous(sampleCount(), [&](size_t i) {
+    if (!part.samples[i]) return std::optional(Presence::Absent);
+    return std::optional(part.samples[i]->isNone() ? Presence::None : Presence::Present);
+  });
+  part.optional |= !presence || !canGuard(part.expected.parent);
+  if (part.optional || !presence) return std::nullopt;
+  guardPart(id, *presence);
+  return presence;
+}
+
+std::optional<std::string> Assumptions::settleText(PartId id) {
+  Part& part = parts_[id];
+  const auto text = unanimous(sampleCount(), [&](size_t i) {
+    const auto& sample = part.samples[i];
+    return sample && sample->isString() ? std::optional(sample->toStringRef()) : std::nullopt;
+  });
+  if (text && assumePresent(id)) part.expected.text = text;
+  return part.expected.text;
+}
+
+bool Assumptions::assumeOfTensor(PartId id, const std::function<bool(const at::Tensor&)>& holds) {
+  return samplesAllow([&](size_t i) {
+           const auto& sample = parts_[id].samples[i];
+           return sample && sample->isTensor() && holds(sample->toTensor());
+         }) && assumePresent(id);
+}
+
+bool Assumptions::assumeDtype(PartId part, DtypeSet dtypes) {
+  const DtypeSet both = dtypesOf(part) & dtypes;
+  if (both == dtypesOf(part)) return true;
+  const auto fits = [&](const at::Tensor& sample) { return (dtypeBit(sample.scalar_type()) & both) != 0; };
+  if (both == 0 || !assumeOfTensor(part, fits)) return false;
+  parts_[part].expected.dtypes = both;
+  return true;
+}
+
+void Assumptions::settleDtype(PartId id) {
+  const auto dtype = unanimous(sampleCount(), [&](size_t i) {
+    const auto& sample = parts_[id].samples[i];
+    return sample && sample->isTensor() ? std::optional(sample->toTensor().scalar_type()) : std::nullopt;
+  });
+  if (dtype && isPlanDtype(*dtype)) assumeDtype(id, dtypeBit(*dtype));
+}
+
+bool Assumptions::assumeContiguous(PartId part) {
+  bool& contiguous = parts_[part].expected.contiguous;
+  contiguous = contiguous || assumeOfTensor(part, [](const at::Tensor& sample) { return sample.is_contiguous(); });
+  return contiguous;
+}
+
+DeviceRule Assumptions::assumeDevice() {
+  usesDevice_ = enabled();
+  return device_;
+}
+
+LinearSum Assumptions::intern(const std::tuple<int, size_t, int64_t, LinearSum>& key, const Quantity& quantity) {
+  const auto [found, added] = quantityIds_.try_emplace(key, quantities_.size());
+  if (added) quantities_.push_back(quantity);
+  return resolve({.terms = {{found->second, 1}}});
+}
+
+LinearSum Assumptions::measure(Measure::Kind kind, PartId part, int64_t dimension) {
+  return intern({static_cast<int>(kind), part, dimension, {}},
+                {.measure = {kind, part, dimension}, .nonNegative = kind != Measure::Kind::Scalar});
+}
+
+LinearSum Assumptions::unknown(size_t value, int64_t aspect, bool nonNegative) {
+  return intern({-1, value, aspect, {}}, {.guardable = false, .nonNegative = nonNegative});
+}
+
+LinearSum Assumptions::quotient(const LinearSum& dividend, int64_t divisor) {
+  LinearSum sum = resolve(dividend);
+  if (std::ranges::all_of(sum.terms, [&](const auto& term) { return term.second % divisor == 0; })) {
+    for (auto& term : sum.terms) term.second /= divisor;
+    sum.constant = floorDivide(sum.constant, divisor);
+    return sum;
+  }
+  const bool nonNegative = hasFloorOfZero(sum) && sum.constant >= 0;
+  return intern({static_cast<int>(Measure::Kind::Quotient), 0, divisor, sum},
+                {.measure = {Measure::Kind::Quotient, 0, divisor, sum}, .nonNegative = nonNegative});
+}
+
+std::optional<int64_t> Assumptions::divisorOf(const LinearSum& sum, const LinearSum& dividend) const {
+  if (sum.constant != 0 || sum.terms.size() != 1 || sum.terms[0].second != 1) return std::nullopt;
+  const Measure& measure = quantities_[sum.terms[0].first].measure;
+  const bool divides = measure.kind == Measure::Kind::Quotient && measure.dividend == dividend;
+  return divides ? std::optional(measure.parameter) : std::nullopt;
+}
+
+LinearSum Assumptions::resolve(const LinearSum& sum) const {
+  LinearSum resolved = number(sum.constant);
+  resolved.terms.reserve(sum.terms.size());
+  for (const auto& [id, coefficient] : sum.terms) {
+    if (const auto pinned = quantities_[id].pinned) {
+      resolved.constant = (number(resolved.constant) + number(*pinned) * coefficient).constant;
+    } else {
+      resolved.terms.emplace_back(id, coefficient);
+    }
+  }
+  return resolved;
+}
+
+LinearSum Assumptions::settle(const LinearSum& sum) {
+  for (const auto& term : resolve(sum).terms) {
+    using Kind = Measure::Kind;
+    const Quantity& quantity = quantities_[term.first];
+    const Measure& measure = quantity.measure;
+    // One sample cannot tell an int that is a setting from one that is data.
+    const bool isSetting = measure.kind == Kind::Scalar &&
+                           (sampleCount() > 1 || parts_[measure.part].type->kind() == c10::TypeKind::BoolType);
+    const bool describesModel = measure.kind == Kind::Rank || measure.kind == Kind::Length || isSetting ||
+                                (measure.kind == Kind::Size && measure.parameter > 0);
+    const LinearSum alone{.terms = {{term.first, 1}}};
+    if (!quantity.guardable || !describesModel) break;
+    const auto value = unanimous(sampleCount(), [&](size_t i) { return evaluate(alone, i); });
+    if (!value || !isModest(number(*value)) || !add(equal(alone, number(*value)))) break;
+  }
+  return resolve(sum);
+}
+
+std::optional<int64_t> Assumptions::evaluate(const LinearSum& sum, size_t sample) const {
+  LinearSum total = number(sum.constant);
+  for (const auto& [id, coefficient] : sum.terms) {
+    const Measure& measure = quantities_[id].measure;
+    std::optional<int64_t> value;
+    if (measure.kind == Measure::Kind::Quotient) {
+      if (const auto dividend = evaluate(measure.dividend, sample)) value = floorDivide(*dividend, measure.parameter);
+    } else if (const auto& item = parts_[measure.part].samples[sample]) {
+      value = takeMeasure(*item, measure.kind, measure.parameter);
+    }
+    if (!value) return std::nullopt;
+    total = total + number(*value) * coefficient;
+  }
+  return total.constant;
+}
+
+bool Assumptions::collectParts(const LinearSum& sum, std::vector<PartId>& parts) const {
+  return std::ranges::all_of(sum.terms, [&](const auto& term) {
+    const Quantity& quantity = quantities_[term.first];
+    parts.push_back(quantity.measure.part);
+    return quantity.guardable && canGuard(parts.back()) && collectParts(quantity.measure.dividend, parts);
+  });
+}
+
+bool Assumptions::hasFloorOfZero(const LinearSum& sum) const {
+  return std::ranges::all_of(sum.terms, [&](const auto& term) { return term.second > 0 && quantities_[term.first].nonNegative; });
+}
+
+bool Assumptions::isAbout(const LinearSum& sum, Measure::Kind kind) const {
+  return std::ranges::all_of(sum.terms, [&](const auto& term) {
+    return quantities_[term.first].guardable && quantities_[term.first].measure.kind == kind;
+  });
+}
+
+std::optional<bool> Assumptions::decide(const Condition& condition, const Knowledge* path) const {
+  const Condition resolved{resolve(condition.sum), condition.relation};
+  if (!isModest(resolved.sum)) return std::nullopt;
+  const bool hasFloor = hasFloorOfZero(resolved.sum) || hasFloorOfZero(resolved.sum * -1);
+  const auto floor = hasFloor ? std::optional<int64_t>(0) : std::nullopt;
+  const auto known = knowledge_.decide(resolved, floor);
+  return known || path == nullptr ? known : path->decide(resolved, floor);
+}
+
+bool Assumptions::add(const Condition& condition) {
+  const Condition resolved{resolve(condition.sum), condition.relation};
+  std::vector<PartId> parts;
+  if (!enabled() || !isModest(resolved.sum) || !collectParts(resolved.sum, parts)) return false;
+  const auto holds = [&](size_t i) {
+    const auto value = evaluate(resolved.sum, i);
+    return value && satisfies(*value, resolved.relation);
+  };
+  if (!samplesAllow(holds)) return false;
+  for (const PartId part : parts) guardPart(part, Presence::Present);
+  conditions_.push_back(resolved);
+  knowledge_.learn(resolved);
+  const auto& terms = resolved.sum.terms;
+  if (resolved.relation == Relation::Zero && terms.size() == 1 && std::abs(terms[0].second) == 1) {
+    quantities_[terms[0].first].pinned = -resolved.sum.constant * terms[0].second;
+  }
+  return true;
+}
+
+bool Assumptions::assume(const Condition& condition) {
+  if (const auto known = decide(condition)) return *known;
+  const bool aboutRank = isAbout(resolve(condition.sum), Measure::Kind::Rank);
+  if (!add(condition)) return false;
+  if (aboutRank && condition.relation == Relation::Zero) ++revision_;
+  return true;
+}
+
+std::optional<bool> Assumptions::assumeNotEmpty(const Condition& condition) {
+  LinearSum size = resolve(condition.sum);
+  size = size * (hasFloorOfZero(size) ? 1 : -1);
+  size.constant = 0;
+  if (size.terms.empty() || !hasFloorOfZero(size) || isAbout(size, Measure::Kind::Rank)) return std::nullopt;
+  const Condition notEmpty = greater(size, number(0));
+  Knowledge ordinary;
+  ordinary.learn(notEmpty);
+  const auto outcome = decide(condition, &ordinary);
+  return outcome && assume(notEmpty) ? outcome : std::nullopt;
+}
+
+bool Assumptions::empty() const {
+  return !usesDevice_ && std::none_of(parts_.begin() + 1, parts_.end(), [](const Part& part) { return part.guarded; });
+}
+
+Assumptions::Guard Assumptions::guard() const {
+  Guard guard{.plan = {.device = usesDevice_ ? device_ : DeviceRule::Any}, .partTypes = {nullptr}};
+  RequestPlan& plan = guard.plan;
+  std::vector<size_t> partNumbers(parts_.size());
+  for (PartId id = 1; id < parts_.size(); ++id) {
+    if (!parts_[id].guarded) continue;
+    partNumbers[id] = plan.parts.size();
+    RequestPart& part = plan.parts.emplace_back(parts_[id].expected);
+    part.parent = partNumbers[part.parent];
+    guard.partTypes.push_back(parts_[id].type);
+  }
+  std::map<size_t, size_t> measureNumbers;
+  const std::function<LinearSum(LinearSum)> renumber = [&](LinearSum sum) {
+    for (auto& [id, coefficient] : sum.terms) {
+      if (!measureNumbers.contains(id)) {
+        Measure measure = quantities_[id].measure;
+        measure.part = partNumbers[measure.part];
+        measure.dividend = renumber(measure.dividend);
+        measureNumbers[id] = plan.measures.size();
+        plan.measures.push_back(std::move(measure));
+      }
+      id = measureNumbers[id];
+    }
+    return sum;
+  };
+  for (const Condition& condition : conditions_) plan.conditions.push_back({renumber(condition.sum), condition.relation});
+  return guard;
+}
+
+}  // namespace recfuse

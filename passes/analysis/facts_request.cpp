@@ -1,0 +1,77 @@
+// Traces a value back to its place in the request.
+#include "passes/analysis/facts.h"
+
+namespace recfuse {
+
+bool isSplit(const Node* node) {
+  return (isOp(node, "aten::split") || isOp(node, "aten::split_with_sizes")) && isTensor(node->input(0));
+}
+
+bool isCat(const Node* node) {
+  static const Names kCats{"aten::cat", "aten::concat", "aten::concatenate"};
+  return kCats.contains(nameOf(node)) && node->inputs().size() == 2 && isInt(node->input(1));
+}
+
+bool isFbgemmScan(const Node* node) {
+  static const Names kScans{"fbgemm::asynchronous_complete_cumsum", "fbgemm::asynchronous_exclusive_cumsum",
+                            "fbgemm::asynchronous_inclusive_cumsum"};
+  return kScans.contains(nameOf(node));
+}
+
+bool isPooledPermute(const Node* node) {
+  return nameOf(node).starts_with("fbgemm::permute_pooled_embs") ||
+         nameOf(node).starts_with("fbgemm::permute_duplicate_pooled_embs");
+}
+
+bool isJaggedPermute(const Node* node) {
+  static const Names kPermutes{"fbgemm::permute_1D_sparse_data", "fbgemm::permute_2D_sparse_data", "fbgemm::permute_sparse_data"};
+  return kPermutes.contains(nameOf(node));
+}
+
+bool isTableBatchedLookup(const Node* node) { return isOp(node, "fbgemm::int_nbit_split_embedding_codegen_lookup_function"); }
+
+std::optional<PartId> Facts::itemOf(Value* container, const IValue& indexOrKey, const TypePtr& type) {
+  const c10::TypeKind kind = container->type()->kind();
+  const bool named = kind == c10::TypeKind::DictType ? indexOrKey.isString() : indexOrKey.isInt() && indexOrKey.toInt() >= 0;
+  const bool canChange = kind != c10::TypeKind::TupleType;
+  const auto parent = named && !(canChange && distrust_.requestContainers) ? partOf(container) : std::nullopt;
+  return parent ? std::optional(assumptions_.part(*parent, indexOrKey, type)) : std::nullopt;
+}
+
+std::optional<PartId> Facts::partOf(Value* value) {
+  const c10::TypeKind kind = value->type()->kind();
+  if (!assumptions_.enabled() || kind == c10::TypeKind::UnionType || kind == c10::TypeKind::AnyType) return std::nullopt;
+  Node* node = value->node();
+  const auto offset = static_cast<int64_t>(value->offset());
+  if (node == value->owningGraph()->param_node()) {
+    if (offset == 0) return std::nullopt;
+    return assumptions_.part(0, offset - 1, value->type());
+  }
+  if (node->kind() == c10::prim::unchecked_cast) return partOf(node->input());
+  if (node->kind() == c10::prim::ListUnpack || node->kind() == c10::prim::TupleUnpack) {
+    return itemOf(node->input(), offset, value->type());
+  }
+  const bool indexes = node->kind() == c10::prim::TupleIndex ||
+                       (node->kind() == c10::aten::__getitem__ && isContainer(node->input(0)->type()));
+  const auto key = indexes ? jit::toIValue(node->input(1)) : std::nullopt;
+  return key ? itemOf(node->input(0), *key, value->type()) : std::nullopt;
+}
+
+// `key in request` and `argument is None`.
+std::optional<bool> Facts::requestTest(Node* node) {
+  if (node->kind() == c10::aten::__contains__) {
+    const auto dict = node->input(0)->type()->cast<c10::DictType>();
+    const auto key = constantString(node->input(1));
+    if (!dict || !key || c10::NoneType::get()->isSubtypeOf(*dict->getValueType())) return std::nullopt;
+    const auto part = itemOf(node->input(0), *key, dict->getValueType());
+    const auto presence = part ? assumptions_.settlePresence(*part) : std::nullopt;
+    return presence ? std::optional(presence == Presence::Present) : std::nullopt;
+  }
+  const bool asksForNone = node->kind() == c10::aten::__is__;
+  if ((!asksForNone && node->kind() != c10::aten::__isnot__) || !isNone(node->input(1))) return std::nullopt;
+  const auto part = partOf(node->input(0));
+  const auto presence = part ? assumptions_.settlePresence(*part) : std::nullopt;
+  return presence ? std::optional((presence == Presence::None) == asksForNone) : std::nullopt;
+}
+
+}  // namespace recfuse

@@ -1,0 +1,50 @@
+// Rewrites a TorchScript module. Part of librecfuse_rewrite.so.
+#pragma once
+
+#include <torch/csrc/jit/api/module.h>
+
+#include <functional>
+#include <string_view>
+
+#include "passes/report.h"
+
+namespace recfuse {
+
+// The arguments of one call of forward, without `self`.
+using Request = std::vector<c10::IValue>;
+
+struct OptimizeOptions {
+  // They let the fast path rely on ranks, dtypes, keys and list lengths, behind a guard. The result is
+  // right for every request, with samples or without.
+  std::vector<Request> samples;
+  // Emit no op of ours, for a server that cannot load a plugin.
+  bool stockOps = false;
+  // Names from passNames(). If `passes` is not empty, only those run.
+  std::vector<std::string> passes;
+  std::vector<std::string> skip;
+  // Called as each long step begins.
+  std::function<void(std::string_view)> onStep;
+};
+
+struct Optimized {
+  torch::jit::Module module;
+  Report report;
+};
+
+// Returns a module in eval mode with the same methods and the same answers. As with freezing,
+// attributes that no method writes become constants. It shares those tensors with `module`, has its
+// own copy of all other state, and leaves `module` as it was.
+//
+// A module that is already rewritten, or that cannot be, comes back itself, with a remark.
+// Raises recfuse::Error for an unknown pass, or a module that is not on the CPU.
+//
+//   auto [fast, report] = recfuse::optimize(torch::jit::load("model.pt"));
+//   fast.save("fast.pt");
+RECFUSE_API Optimized optimize(const torch::jit::Module& module, const OptimizeOptions& options = {});
+
+RECFUSE_API bool isRewritten(const torch::jit::Module& module);
+
+// In the order in which they run.
+RECFUSE_API std::vector<std::string> passNames();
+
+}  // namespace recfuse

@@ -1,0 +1,135 @@
+// An abstract interpreter. It runs a graph with what is known before any request, and writes a new
+// graph of only the work that is left. It knows nothing of any library's classes or fields.
+//
+//   evaluate.cpp      the walk, and the nodes that only pass values around
+//   control_flow.cpp  branches and loops;  merge.cpp  what two branches leave behind
+//   containers.cpp    lists, dicts and objects;  state.cpp  the module's attributes
+//   fold.cpp          running an op now;  emit.cpp  leaving it for the request
+#pragma once
+
+#include "passes/analysis/facts.h"
+#include "passes/module_state.h"
+#include "passes/remarks.h"
+#include "passes/specializer/heap.h"
+
+namespace recfuse {
+
+struct SpecializerOptions {
+  bool unroll = true;
+  int64_t maxSteps = 20'000'000;
+  int64_t maxNodesPerLoop = 20'000;
+  int64_t maxTrips = 100'000;
+  int maxNesting = 200;
+  // Nodes whose tensor is written to or returned, and so must be made anew on each call.
+  std::unordered_set<const Node*> neverFold;
+};
+
+// The specializer has used its budget of steps.
+struct OverBudget : std::exception {};
+
+struct Specialized {
+  std::shared_ptr<Graph> graph;
+  // What was taken for granted, for the caller to check against the new graph: the node that each
+  // folded tensor came from, by its storage, and the module's containers that the graph hands on.
+  std::unordered_map<const void*, const Node*> foldedBy;
+  std::vector<IValue> exposedState;
+};
+
+class Specializer {
+ public:
+  Specializer(ModuleState& state, Facts& facts, Remarks& remarks, const SpecializerOptions& options)
+      : state_(state), facts_(facts), remarks_(remarks), options_(options) {}
+
+  // `source` is an inlined method of the module.
+  Specialized run(Graph& source);
+
+ private:
+  enum class Flow : uint8_t { Continues, Raises };
+  using Kind = Abstract::Kind;
+  friend class BranchMerger;
+
+  // A block of the new graph, written on trial.
+  struct Trial {
+    Block* block = nullptr;
+    bool raises = false;
+    Abstracts results;
+    Heap::Changes changes;
+  };
+
+  // evaluate.cpp
+  Flow runBlock(Block* source);
+  Flow runNode(Node* node);
+  Flow runCall(Node* node, const Abstracts& inputs);
+  bool runPlumbing(Node* node, const Abstracts& inputs);
+  bool runTypeTest(Node* node, const Abstracts& inputs);
+  Abstract current(Abstract value);
+  Abstracts get(c10::ArrayRef<Value*> sources);
+  bool bind(Node* node, const Abstracts& results);
+  bool bind(Node* node, const Abstract& result) { return bind(node, Abstracts{result}); }
+
+  // control_flow.cpp
+  Flow runIf(Node* node);
+  Flow runTakenBranch(Node* node, bool taken);
+  void emitCheck(Node* node, const Abstract& test, bool raisesWhen);
+  std::optional<bool> decide(const Abstract& test, std::optional<bool> survivable);
+  Trial runTrial(Block* source, Block* target, const std::optional<Condition>& given);
+  Flow runLoop(Node* node);
+  std::optional<Flow> tryUnroll(Node* node);
+  void emitLoop(Node* node);
+
+  // containers.cpp
+  bool runConstructor(Node* node, const Abstracts& inputs);
+  bool runAttribute(Node* node, const Abstracts& inputs);
+  bool runItemAccess(Node* node, const Abstracts& inputs);
+  bool runRearrangement(Node* node, const Abstracts& inputs);
+  const Cell* contentsOf(const Abstract& container);
+  std::optional<Abstracts> unpack(Value* list);
+  Abstract fromValue(const IValue& value, const TypePtr& type, const std::function<Abstract(const IValue&, const TypePtr&)>& leaf);
+
+  // state.cpp
+  Abstract fromState(const IValue& value, std::shared_ptr<const StatePath> path);
+  Abstract fromConstant(Node* node);
+  Abstract stateAttribute(const Abstract& object, const std::string& name);
+  const Cell& stateContents(const Abstract& container);
+  bool runQueueCall(Node* node, const Abstracts& inputs);
+  Value* readState(const StatePath& path);
+
+  // fold.cpp
+  bool fold(Node* node, const Abstracts& inputs);
+  bool foldDeviceQuery(Node* node, const Abstracts& inputs);
+  bool foldIdentity(Node* node);
+  std::optional<IValue> toConstant(const Abstract& value, bool settle, bool& onModelDevice);
+  static bool tryRun(Node* node, jit::Stack& stack);
+
+  // emit.cpp
+  void emit(Node* node, const Abstracts& inputs);
+  Abstract refine(Value* value);
+  Node* append(c10::Symbol kind, c10::ArrayRef<Value*> inputs, const std::vector<TypePtr>& results);
+  Value* use(const Abstract& value);
+  Value* useAs(const Abstract& value, const TypePtr& type);
+  Value* snapshot(const Abstract& value, bool deep);
+  Value* construct(const Cell& cell, const std::function<Value*(const Abstract&)>& element);
+  Value* escape(CellId id);
+  Value* constant(const Abstract& value);
+
+  ModuleState& state_;
+  Facts& facts_;
+  Remarks& remarks_;
+  const SpecializerOptions& options_;
+
+  Specialized result_;
+  Block* block_ = nullptr;  // of the new graph; nodes go at its end
+  Node* source_ = nullptr;  // the node being run
+  std::unordered_map<const Value*, Abstract> values_;
+  Heap heap_;
+  Knowledge path_;  // what the branches taken so far have shown
+  std::unordered_map<std::string, Value*> constants_;
+  std::unordered_map<const void*, Cell> stateContents_;
+  std::vector<std::shared_ptr<Graph>> callees_;
+  std::vector<IValue> foldedTensors_;  // kept alive, so that no address is used twice
+  int64_t steps_ = 0;
+  int64_t emitted_ = 0;
+  int nesting_ = 0;
+};
+
+}  // namespace recfuse

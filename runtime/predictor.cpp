@@ -1,0 +1,94 @@
+#include "runtime/predictor.h"
+
+#include <fmt/format.h>
+#include <torch/csrc/jit/passes/freeze_module.h>
+#include <torch/csrc/jit/serialization/import.h>
+
+#include <sstream>
+
+#include "passes/ir.h"
+#include "runtime/model_file.h"
+#include "runtime/op_libraries.h"
+#include "runtime/runtime_pool.h"
+
+namespace recfuse {
+namespace {
+
+jit::Module frozen(const jit::Module& module) {
+  if (!module.hasattr("training")) return module;
+  jit::Module copy = module.clone(/*inplace=*/true);
+  copy.eval();
+  return jit::freeze_module(copy);
+}
+
+// Module::to() moves only parameters and buffers. Loading moves every tensor.
+jit::Module movedTo(const jit::Module& module, c10::Device device) {
+  if (device.is_cpu()) return module;
+  requireDevice(device);
+  std::stringstream bytes;
+  module.save(bytes);
+  return jit::load(bytes, device);
+}
+
+std::optional<std::string> refusalOfStaticRuntime(Graph& graph, c10::Device device) {
+  if (!device.is_cpu()) return "Static Runtime plans CPU memory only";
+  size_t values = 0;
+  for (const Node* node : allNodes(graph.block())) {
+    values += node->outputs().size();
+    if (node->kind() == c10::prim::Enter) return "Static Runtime refuses `with` blocks";
+    if (node->kind() == c10::prim::CallMethod) return "Static Runtime refuses calls on TorchBind objects and interfaces";
+  }
+  if (values > UINT16_MAX) return fmt::format("the graph has {} values, and Static Runtime takes {}", values, UINT16_MAX);
+  return std::nullopt;
+}
+
+}  // namespace
+
+struct Predictor::Parts {
+  jit::Module module;
+  Report report;
+  std::optional<jit::Method> forward;
+  std::unique_ptr<RuntimePool> pool;
+  std::string note;
+};
+
+Predictor::Predictor(const std::filesystem::path& path, const PredictorOptions& options) : Predictor(loadModel(path).module, options) {}
+
+Predictor::Predictor(const jit::Module& module, const PredictorOptions& options) : parts_(std::make_unique<Parts>()) {
+  if (!module.find_method("forward")) throw Error("the model has no forward method. Export a module that has one.");
+  Parts& parts = *parts_;
+  parts.module = module;
+  if (options.rewrite && !isRewritten(module)) {
+    Optimized result = optimize(module, {.samples = options.samples});
+    parts.module = result.module;
+    parts.report = std::move(result.report);
+  }
+  parts.module = movedTo(parts.module, options.device);
+  if (!isRewritten(parts.module)) parts.module = frozen(parts.module);
+  parts.forward = parts.module.get_method("forward");
+
+  auto refusal = options.engine == Engine::Interpreter ? "as asked" : refusalOfStaticRuntime(*parts.forward->graph(), options.device);
+  try {
+    if (!refusal) parts.pool = std::make_unique<RuntimePool>(parts.module);
+  } catch (const std::exception& failure) {
+    refusal = "Static Runtime refuses the model: " + briefMessage(failure);
+  }
+  if (refusal && options.engine == Engine::StaticRuntime) throw Error(*refusal + ". Use the interpreter.");
+  parts.note = refusal ? "interpreter: " + *refusal : "Static Runtime";
+}
+
+Predictor::Predictor(Predictor&&) noexcept = default;
+Predictor& Predictor::operator=(Predictor&&) noexcept = default;
+Predictor::~Predictor() = default;
+
+c10::IValue Predictor::operator()(Request request) const {
+  const c10::InferenceMode inference;
+  return parts_->pool != nullptr ? parts_->pool->run(std::move(request)) : (*parts_->forward)(std::move(request));
+}
+
+Engine Predictor::engine() const { return parts_->pool != nullptr ? Engine::StaticRuntime : Engine::Interpreter; }
+const std::string& Predictor::engineNote() const { return parts_->note; }
+const jit::Module& Predictor::module() const { return parts_->module; }
+const Report& Predictor::report() const { return parts_->report; }
+
+}  // namespace recfuse

@@ -1,0 +1,55 @@
+// Serves one model to many threads. Part of librecfuse_rewrite.so.
+//
+//   const recfuse::Predictor predictor("model.pt");
+//   std::cout << predictor.engineNote();
+//   c10::IValue answer = predictor({request});  // from any thread
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "passes/optimize.h"
+
+namespace recfuse {
+
+enum class Engine : uint8_t { Auto, StaticRuntime, Interpreter };
+
+struct PredictorOptions {
+  // Auto takes Static Runtime where that is safe, and else the interpreter.
+  Engine engine = Engine::Auto;
+  c10::Device device = c10::kCPU;
+  // If false, a model that is not rewritten is only frozen.
+  bool rewrite = true;
+  // For the rewrite; see OptimizeOptions.
+  std::vector<Request> samples;
+};
+
+class RECFUSE_API Predictor {
+ public:
+  // Both raise recfuse::Error if the model cannot be loaded, or the engine that was asked for cannot
+  // run it. `module` must be on the CPU unless it is rewritten already.
+  explicit Predictor(const std::filesystem::path& path, const PredictorOptions& options = {});
+  explicit Predictor(const torch::jit::Module& module, const PredictorOptions& options = {});
+  Predictor(Predictor&&) noexcept;
+  Predictor& operator=(Predictor&&) noexcept;
+  ~Predictor();
+
+  // Calls forward in inference mode. The request's tensors must be on the predictor's device. The
+  // result belongs to the caller. A request that raises does not harm the next. Threads share the
+  // model's state, as they would share the original's.
+  c10::IValue operator()(Request request) const;
+
+  // Never Auto.
+  Engine engine() const;
+  // Such as "interpreter: Static Runtime plans CPU memory only".
+  const std::string& engineNote() const;
+  const torch::jit::Module& module() const;
+  // Empty unless the predictor rewrote the model itself.
+  const Report& report() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace recfuse

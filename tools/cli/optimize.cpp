@@ -1,0 +1,71 @@
+#include <fmt/format.h>
+
+#include "tools/cli/command.h"
+#include "tools/inspect/verify.h"
+
+namespace recfuse::cli {
+namespace {
+
+struct Mismatch : std::exception {};
+
+class OptimizeCommand final : public Command {
+ public:
+  explicit OptimizeCommand(CLI::App& app) : Command(app) {
+    app.add_option("model", model_, "A TorchScript file")->required();
+    app.add_option("-o,--output", output_, "Where to write; may be the input")->required();
+    addInputs(false);
+    addDevice();
+    addRewriteOptions();
+  }
+
+ private:
+  int run() override {
+    const ModelFile original = load(model_, device());
+    const ModelFile onCpu = device().is_cpu() ? original : load(model_);
+    const OptimizeOptions options = rewriteOptions(onCpu.module);
+    const Optimized rewritten = optimize(onCpu.module, options);
+    Json result = toJson(rewritten.report);
+
+    const auto check = [&](const std::filesystem::path& draft) {
+      showProgress("reloading");
+      const ModelFile reloaded = loadModel(draft, device());
+      if (options.samples.empty()) return;
+      showProgress("verifying");
+      result["verify"] = verify(original.module, reloaded.module, options.samples, {.device = device()});
+      if (result["verify"]["ok"] != true) throw Mismatch();
+    };
+    showProgress("saving");
+    try {
+      saveModel({rewritten.module, original.extraFiles}, output_, check);
+      result["output"] = output_;
+    } catch (const Mismatch&) {
+      result["output"] = nullptr;
+    }
+    show(result, print);
+    return result["output"].is_null() ? kMismatch : 0;
+  }
+
+  static void print(const Json& result) {
+    printNodeCounts(result);
+    fmt::print("\n");
+    printRemarks(result, 0);
+    fmt::print("\n");
+    result.contains("verify") ? printVerdict(result["verify"]) : fmt::print("not verified: pass --inputs for that\n");
+    if (result["output"].is_null()) {
+      fmt::print("nothing was written. --skip can tell which pass is at fault.\n");
+    } else {
+      fmt::print("wrote {}\n", result["output"].get<std::string>());
+    }
+  }
+
+  std::string model_;
+  std::string output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> addOptimize(CLI::App& app) {
+  return std::make_unique<OptimizeCommand>(*app.add_subcommand("optimize", "Rewrite a model, and with --inputs verify the result"));
+}
+
+}  // namespace recfuse::cli

@@ -1,0 +1,29 @@
+"""Loads the native libraries."""
+
+from pathlib import Path
+
+import torch
+
+from recfuse_command import check_torch, native_root
+
+
+def serving_library_path() -> Path:
+    """librecfuse.so: all that a process needs to run a rewritten model."""
+    return native_root() / "lib" / "librecfuse.so"
+
+
+def fb_library_path() -> Path:
+    """librecfuse_fb.so: the unfused fb:: ops. Load it only where nothing else defines them."""
+    return native_root() / "lib" / "librecfuse_fb.so"
+
+
+def cmake_prefix_path() -> Path:
+    """For CMAKE_PREFIX_PATH, so that find_package(recfuse) finds the installed package."""
+    return native_root()
+
+
+check_torch(torch.__version__)
+torch.ops.load_library(str(serving_library_path()))
+torch.ops.load_library(str(native_root() / "lib" / "librecfuse_tools.so"))
+ops = torch.ops.recfuse
+tools = torch.ops.recfuse_tools

@@ -23,55 +23,75 @@ std::shared_ptr<const FusedKernel> checkedKernel(const OpFamily& family, std::st
   return kernel;
 }
 
-// Each variant of an op needs a creator of its own, and a creator is a plain function. It learns
-// its family and arity from the node.
+// The interpreter shares one operation among all the nodes of a name, so the plan must be looked up
+// on each call. A graph passes the same string object every time, which saves reading its text.
+template <class Parsed, class Parse>
+const Parsed& parsedPlan(const c10::IValue& plan, const void* op, const Parse& parse) {
+  constexpr size_t kMaxPlans = 4096;
+  struct Entry {
+    c10::IValue plan;  // keeps the address from being used again
+    const void* op = nullptr;
+    std::shared_ptr<const Parsed> parsed;
+  };
+  static thread_local std::unordered_map<const void*, Entry> entries;
+  if (entries.size() > kMaxPlans) entries.clear();
+  Entry& entry = entries[plan.internalToPointer()];
+  if (entry.op != op) entry = {plan, op, parse(plan.toStringRef())};
+  return *entry.parsed;
+}
+
+// A creator is a plain function, and learns its family and arity from the node. It also checks a
+// constant plan, so that a damaged one is found before the first request.
 jit::Operation createFixedOp(const jit::Node* node) {
   TORCH_CHECK(node != nullptr, "recfuse: ops with a numbered name run only inside graphs. Call the one without a number.");
   const std::string_view name = node->kind().toUnqualString();
-  const std::string_view familyName = name.substr(0, name.rfind('_'));
   const auto families = opFamilies();
-  const OpFamily* family = *std::ranges::find(families, familyName, &OpFamily::name);
-  return [family, known = kernelOfNode(*family, *node), inputs = node->inputs().size(),
-          count = node->outputs().size()](jit::Stack& stack) {
-    const auto parsed = known ? nullptr : checkedKernel(*family, jit::peek(stack, 0, inputs).toStringRef(), count);
+  const OpFamily* family = *std::ranges::find(families, name.substr(0, name.rfind('_')), &OpFamily::name);
+  kernelOfNode(*family, *node);
+  return [family, op = &node->getOperator(), inputs = node->inputs().size(), count = node->outputs().size()](jit::Stack& stack) {
+    const auto parse = [&](std::string_view plan) { return checkedKernel(*family, plan, count); };
     c10::SmallVector<c10::IValue, 4> slots(count);
     Outputs outputs(slots.data());
-    (known ? known : parsed)->run(argumentsOn(stack, inputs - 1), outputs);
+    parsedPlan<FusedKernel>(jit::peek(stack, 0, inputs), op, parse).run(argumentsOn(stack, inputs - 1), outputs);
     jit::drop(stack, inputs);
     for (c10::IValue& slot : slots) stack.push_back(std::move(slot));
   };
 }
 
-template <class Plan>
-Plan requiredPlan(const jit::Node* node) {
-  const std::string* plan = constantPlan(node);
-  TORCH_CHECK(plan != nullptr, "recfuse: this op runs only inside graphs, with a constant plan");
-  return decodePlan<Plan>(*plan);
+std::shared_ptr<const RequestMatcher> parseMatcher(std::string_view plan) {
+  return std::make_shared<RequestMatcher>(decodePlan<RequestPlan>(plan));
 }
 
-jit::Operation createRequestMatches(const jit::Node* node) {
-  const auto matcher = std::make_shared<const RequestMatcher>(requiredPlan<RequestPlan>(node));
-  return [matcher](jit::Stack& stack) {
-    const TensorSpan constants(jit::peek(stack, 1, 3));
-    const bool matches = matcher->matches(constants.empty() ? c10::kCPU : constants[0].device(), stack.back());
-    jit::drop(stack, 3);
-    stack.emplace_back(matches);
-  };
+void requestMatches(jit::Stack& stack) {
+  const auto& matcher = parsedPlan<RequestMatcher>(jit::peek(stack, 0, 3), "request_matches", parseMatcher);
+  const TensorSpan constants(jit::peek(stack, 1, 3));
+  const bool matches = matcher.matches(constants.empty() ? c10::kCPU : constants[0].device(), stack.back());
+  jit::drop(stack, 3);
+  stack.emplace_back(matches);
 }
 
-jit::Operation createDictValues(const jit::Node* node) {
-  const std::vector<std::string> names = requiredPlan<KeysPlan>(node).keys;
-  return [keys = std::vector<c10::IValue>(names.begin(), names.end())](jit::Stack& stack) {
-    const auto dict = jit::pop(stack).toGenericDict();
-    c10::impl::GenericList values(c10::TensorType::get());
-    values.reserve(keys.size());
-    for (const c10::IValue& key : keys) {
-      const auto found = dict.find(key);
-      TORCH_CHECK(found != dict.end(), "KeyError: ", key.toStringRef());
-      values.push_back(found->value());
-    }
-    stack.back() = std::move(values);
-  };
+std::shared_ptr<const std::vector<c10::IValue>> parseKeys(std::string_view plan) {
+  const std::vector<std::string> keys = decodePlan<KeysPlan>(plan).keys;
+  return std::make_shared<std::vector<c10::IValue>>(keys.begin(), keys.end());
+}
+
+void dictValues(jit::Stack& stack) {
+  const auto dict = jit::pop(stack).toGenericDict();
+  const auto& keys = parsedPlan<std::vector<c10::IValue>>(stack.back(), "dict_values", parseKeys);
+  c10::impl::GenericList values(c10::TensorType::get());
+  values.reserve(keys.size());
+  for (const c10::IValue& key : keys) {
+    const auto found = dict.find(key);
+    TORCH_CHECK(found != dict.end(), "KeyError: ", key.toStringRef());
+    values.push_back(found->value());
+  }
+  stack.back() = std::move(values);
+}
+
+template <auto Parse, void (*Run)(jit::Stack&)>
+jit::Operation createChecked(const jit::Node* node) {
+  if (const std::string* plan = constantPlan(node)) Parse(*plan);
+  return {Run};
 }
 
 // Static Runtime refuses prim::CallMethod, but runs the same call when an op makes it.
@@ -98,9 +118,9 @@ std::vector<std::optional<jit::Operator>> graphOperators() {
     }
   }
   operators.emplace_back(jit::Operator("recfuse::request_matches(str plan, Tensor[] constants, Any arguments) -> bool",
-                                       createRequestMatches, AliasAnalysisKind::PURE_FUNCTION));
+                                       createChecked<parseMatcher, requestMatches>, AliasAnalysisKind::PURE_FUNCTION));
   operators.emplace_back(jit::Operator("recfuse::dict_values(str plan, Dict(str, Tensor) dict) -> Tensor(*)[]",
-                                       createDictValues, AliasAnalysisKind::FROM_SCHEMA));
+                                       createChecked<parseKeys, dictValues>, AliasAnalysisKind::FROM_SCHEMA));
   operators.emplace_back(jit::Operator("recfuse::call_method(Any object, str name, Any arguments) -> Any",
                                        jit::Operation(callMethod), AliasAnalysisKind::CONSERVATIVE));
   return operators;

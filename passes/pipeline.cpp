@@ -21,17 +21,18 @@ struct Pass {
 constexpr std::string_view kDropProfilerRanges = "drop_profiler_ranges";
 constexpr std::string_view kSpecialize = "specialize";
 
-// Ranges and jagged permutes take their scans before fuse_offsets takes the rest. Lookups are fused
-// into the regroupings that fuse_regroup leaves, and only the scans that they leave are grouped.
+// Regrouping needs the most facts, and none are known of a fused node, so it goes first. Ranges and
+// jagged permutes take their scans before fuse_offsets takes the rest. Lookups are fused into
+// regroupings, and only the scans that they leave are grouped.
 constexpr std::array kPasses{
     Pass{"merge_duplicates", mergeDuplicates, false},
     Pass{"hoist_invariants", hoistInvariants, false},
-    Pass{"fuse_ranges", fuseRanges},
-    Pass{"fuse_jagged_permute", fuseJaggedPermute},
-    Pass{"fuse_offsets", fuseOffsets},
     Pass{"expose_lookups", exposeLookups},
     Pass{"fuse_regroup", fuseRegroup},
     Pass{"cache_keyed_regroup", cacheKeyedRegroup},
+    Pass{"fuse_ranges", fuseRanges},
+    Pass{"fuse_jagged_permute", fuseJaggedPermute},
+    Pass{"fuse_offsets", fuseOffsets},
     Pass{"fuse_lookups", fuseLookups},
     Pass{"group_offsets", groupOffsets},
     Pass{"gather_dict_reads", gatherDictReads},

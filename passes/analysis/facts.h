@@ -110,6 +110,7 @@ class Facts {
   std::optional<LinearSum> computeInteger(Value* value);
   std::optional<LinearSum> computeArithmetic(Node* node);
   std::optional<Condition> comparison(Node* node);
+  std::optional<Condition> dtypeTest(Node* node);
   std::optional<bool> requestTest(Node* node);
   bool isShapeIgnored(const Value* tensor) const { return distrust_.shapes || ignoredShapes_.contains(tensor->unique()); }
   Shape unknownShape(Value* tensor);

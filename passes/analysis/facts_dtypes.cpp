@@ -135,6 +135,26 @@ bool Facts::assumeDtype(Value* tensor, DtypeSet dtypes) {
   });
 }
 
+// `tensor.dtype in [...]`, which libraries use to check their input.
+std::optional<Condition> Facts::dtypeTest(Node* node) {
+  const bool testsDtype = node->kind() == c10::aten::__contains__ && isOp(node->input(1)->node(), "prim::dtype");
+  const auto codes = testsDtype ? constantInts(node->input(0)) : std::nullopt;
+  if (!codes) return std::nullopt;
+  DtypeSet dtypes = 0;
+  for (const int64_t code : *codes) {
+    if (code < 0 || code > static_cast<int64_t>(c10::kBFloat16)) return std::nullopt;
+    dtypes |= dtypeBit(static_cast<c10::ScalarType>(code));
+  }
+  Value* tensor = node->input(1)->node()->input();
+  if ((dtypes & kIndexDtypes) == kIndexDtypes && assumeDtype(tensor, kIndexDtypes)) return Condition{number(1), Relation::NonZero};
+  if (const auto known = settledDtype(tensor)) return Condition{number(dtypes & dtypeBit(*known)), Relation::NonZero};
+  // All the views of one tensor give the same answer, so the first test settles the others.
+  const Dtype source = dtype(tensor);
+  constexpr int64_t kFirstAspect = -16;
+  if (source.fixed || source.like.size() != 1) return std::nullopt;
+  return Condition{assumptions_.unknown(source.like[0]->unique(), kFirstAspect - dtypes, true), Relation::NonZero};
+}
+
 bool Facts::haveSameDtype(Value* a, Value* b) {
   if (dtype(a) == dtype(b)) return true;
   const auto first = settledDtype(a);

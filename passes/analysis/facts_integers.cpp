@@ -128,6 +128,7 @@ Condition Facts::condition(Value* test) {
   if (isOp(node, "aten::__not__")) return negate(condition(node->input()));
   if (isOp(node, "aten::Bool") && isInt(node->input())) return {integer(node->input()), Relation::NonZero};
   if (const auto compared = comparison(node)) return *compared;
+  if (const auto tested = dtypeTest(node)) return *tested;
   const LinearSum value = assumptions_.settle(integer(test));
   const bool asksForNone = node->kind() == c10::aten::__is__;
   if (!asNumber(value) && (asksForNone || node->kind() == c10::aten::__isnot__) && isNone(node->input(1))) {

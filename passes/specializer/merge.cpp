@@ -15,13 +15,16 @@ std::optional<Abstracts> BranchMerger::merge(Node* source) {
   }
   if (!conflicts_.empty()) return std::nullopt;
 
+  // Copies, since making an output may let one of these cells escape.
+  std::map<CellId, std::pair<Cell, Cell>> sides;
+  for (const CellId id : changed) sides[id] = {finalCell(0, id), finalCell(1, id)};
   heap.begin();
   Abstracts results;
   for (size_t i = 0; i < source->outputs().size(); ++i) {
     results.push_back(mergeValues(trials_[0].results[i], trials_[1].results[i], c10::unshapedType(source->output(i)->type())));
   }
   Heap::Changes joined;
-  for (const CellId id : changed) joined[id] = mergeCells(Cell(finalCell(0, id)), Cell(finalCell(1, id)));
+  for (const auto& [id, cells] : sides) joined[id] = mergeCells(cells.first, cells.second);
 
   // An output may have made containers escape inside a branch. Only unpaired new ones may do that.
   for (const auto& [id, cell] : heap.rollback()) {

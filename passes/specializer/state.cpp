@@ -16,6 +16,10 @@ std::string describe(const StatePath& path) {
   return (before.empty() ? "" : before + ".") + (path.step.isString() ? path.step.toStringRef() : c10::str(path.step));
 }
 
+bool isTensorQueue(const IValue& object) {
+  return object.toObjectRef().type()->name() == c10::QualifiedName("__torch__.torch.classes.fbgemm.TensorQueue");
+}
+
 }  // namespace
 
 Abstract Specializer::fromState(const IValue& value, Path path) {
@@ -88,7 +92,7 @@ const Cell& Specializer::stateContents(const Abstract& container) {
 bool Specializer::runQueueCall(Node* node, const Abstracts& inputs) {
   static const Names kReadsWhenEmpty{"pop", "top", "size"};
   const Abstract& queue = inputs[0];
-  if (queue.kind != Kind::State || queue.type->repr_str() != "__torch__.torch.classes.fbgemm.TensorQueue" ||
+  if (queue.kind != Kind::State || !isTensorQueue(queue.constant) ||
       !kReadsWhenEmpty.contains(node->s(c10::attr::name))) {
     return false;
   }

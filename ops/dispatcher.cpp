@@ -23,7 +23,8 @@ class BoxedOp final : public c10::OperatorKernel {
  public:
   BoxedOp(const OpFamily& family, Backend backend) : family_(family), backend_(backend) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
     const size_t count = op.schema().arguments().size();
     const auto values = torch::jit::last(*stack, count);
     if (backend_ == Backend::Autograd && std::ranges::none_of(values, anyNeedsGradient)) {
@@ -81,7 +82,8 @@ void regroupByKeys(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) 
   std::string content;
   for (const c10::IValue& value : values.slice(1)) appendContent(content, value);
   const auto kernel = kernels.get(content, [&] {
-    ColumnPlan plan = planForKeys(values[1].to<Keys>(), values[2].to<Widths>(), values[3].to<Keys>());
+    ColumnPlan plan =
+        planForKeys(values[1].to<Keys>(), values[2].to<Widths>(), values[3].to<Keys>());
     plan.fbgemmRules = true;
     for (ColumnSource& source : plan.sources) source.exactWidth = false;
     return std::make_shared<RegroupKernel>(std::move(plan));
@@ -127,20 +129,26 @@ std::vector<at::Tensor> runToList(const FusedKernel& kernel, const Arguments& ar
 TORCH_LIBRARY(recfuse, library) {
   using c10::DispatchKey;
   for (const OpFamily* family : opFamilies()) {
-    const std::string schema = std::string(family->name) + "(str plan, " + family->parameters + ") -> Tensor[]";
-    library.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::PURE_FUNCTION), {at::Tag::pt2_compliant_tag});
+    const std::string schema =
+        std::string(family->name) + "(str plan, " + family->parameters + ") -> Tensor[]";
+    library.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::PURE_FUNCTION),
+                {at::Tag::pt2_compliant_tag});
     for (const auto& [key, backend] : {std::pair{DispatchKey::CPU, Backend::Device},
                                        {DispatchKey::CUDA, Backend::Device},
                                        {DispatchKey::Meta, Backend::Meta},
                                        {DispatchKey::Autograd, Backend::Autograd}}) {
-      auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedOp>(*family, backend));
+      auto kernel =
+          torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedOp>(*family, backend));
       library.impl(family->name, torch::dispatch(key, std::move(kernel)));
     }
   }
   library.def(torch::schema("regroup_by_keys(Tensor[] inputs, str[][] keys, int[][] widths, "
-                            "str[][] groups) -> Tensor[]", c10::AliasAnalysisKind::PURE_FUNCTION),
+                            "str[][] groups) -> Tensor[]",
+                            c10::AliasAnalysisKind::PURE_FUNCTION),
               torch::CppFunction::makeFromBoxedFunction<regroupByKeys>());
-  library.def("regroup_plan(str[][] keys, int[][] widths, str[][] groups, ScalarType? dtype=None) -> str", regroupPlan);
+  library.def(
+      "regroup_plan(str[][] keys, int[][] widths, str[][] groups, ScalarType? dtype=None) -> str",
+      regroupPlan);
   library.def("simd() -> str", [] { return std::string(cpu::simd().name); });
 }
 

@@ -16,6 +16,7 @@ Arguments argumentsOn(const torch::jit::Stack& stack, size_t count);
 std::vector<at::Tensor> runToList(const FusedKernel& kernel, const Arguments& arguments);
 
 // recfuse::regroup with its backward pass. Empty if the plan is one that the reference must take.
-std::optional<std::vector<at::Tensor>> regroupWithGradient(const std::string& plan, TensorSpan inputs);
+std::optional<std::vector<at::Tensor>> regroupWithGradient(const std::string& plan,
+                                                           TensorSpan inputs);
 
 }  // namespace recfuse

@@ -19,7 +19,8 @@ at::Tensor lengthsToOffsets(const at::Tensor& lengths, bool includeLastOffset) {
               "fb::lengths_to_offsets: the lengths must be 1-D integers, but are ", lengths.dtype(),
               " of shape ", lengths.sym_sizes());
   if (!hasLoop(lengths) || !isIndexType(lengths.scalar_type())) {
-    const at::Tensor offsets = at::cat({lengths.new_zeros({1}), lengths.cumsum(0, lengths.scalar_type())});
+    const at::Tensor offsets =
+        at::cat({lengths.new_zeros({1}), lengths.cumsum(0, lengths.scalar_type())});
     return includeLastOffset ? offsets : offsets.slice(0, 0, -1);
   }
   const int64_t count = lengths.numel();
@@ -75,7 +76,8 @@ std::tuple<at::Tensor, at::Tensor> gatherRanges(const at::Tensor& data, const at
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fb, library) {
-  library.def("lengths_to_offsets(Tensor lengths, bool include_last_offset) -> Tensor", lengthsToOffsets);
+  library.def("lengths_to_offsets(Tensor lengths, bool include_last_offset) -> Tensor",
+              lengthsToOffsets);
   library.def("clip_ranges(Tensor ranges, int max_length) -> Tensor", clipRanges);
   library.def("gather_ranges(Tensor data, Tensor ranges) -> (Tensor, Tensor)", gatherRanges);
 }

@@ -23,7 +23,8 @@ class RangesKernel final : public FusedKernel {
     const c10::Device device = data.device();
     const c10::ScalarType lengthsType = plan_.lengthsCast.value_or(ranges.scalar_type());
     // With so few values no row's length wraps, and one dtype of lengths is as good as the other.
-    const bool small = ranges.size(1) == 0 || std::min(data.numel(), maxLength) <= INT32_MAX / ranges.size(1);
+    const bool small =
+        ranges.size(1) == 0 || std::min(data.numel(), maxLength) <= INT32_MAX / ranges.size(1);
     if (!isPlain(data, device) || !isPlain(ranges, device) || !isPlanDtype(data.scalar_type()) ||
         !isIndexType(lengthsType) || !small || maxLength < 0) {
       return false;
@@ -52,7 +53,9 @@ class RangesKernel final : public FusedKernel {
   }
 
   std::vector<at::Tensor> runMeta(const Arguments& /*arguments*/) const override {
-    TORCH_CHECK(false, "recfuse::gather_ranges: the size of the result depends on data that meta tensors lack");
+    TORCH_CHECK(
+        false,
+        "recfuse::gather_ranges: the size of the result depends on data that meta tensors lack");
   }
 
  private:
@@ -94,22 +97,23 @@ class RangesKernel final : public FusedKernel {
     const at::Tensor clipped = ranges.select(2, 1).to(c10::kLong).clamp_max(maxLength).contiguous();
     const at::Tensor ends = flatOffsets(clipped);
     // The size must come back to the host anyway, and a bad range comes with it as -1.
-    const at::Tensor outside = starts.minimum(clipped).lt(0).logical_or(clipped.gt(starts.neg().add(data.numel())));
+    const at::Tensor outside =
+        starts.minimum(clipped).lt(0).logical_or(clipped.gt(starts.neg().add(data.numel())));
     const auto total = ends[-1].masked_fill(outside.any(), -1).item<int64_t>();
     if (total < 0) gatherRangesReference(data, clipRangesReference(ranges, maxLength));
     lengths.copy_(clipped.sum(1));
     const at::Tensor& values = outputs.make(0, {total}, data.scalar_type(), data.device());
     grid.launch(data.device(),
-                cuda::GatherKernel{
-                    .streams = {{bytesOf(data), bytesOf(values), static_cast<int32_t>(data.element_size())}},
-                    .inputStarts = integersOf(ranges),
-                    .outputStarts = integersOf(ends),
-                    .inputStep = 2,
-                    .outputStep = 1,
-                    .inputSegments = clipped.numel(),
-                    .outputSegments = clipped.numel(),
-                    .inputSize = data.numel(),
-                    .outputSize = total});
+                cuda::GatherKernel{.streams = {{bytesOf(data), bytesOf(values),
+                                                static_cast<int32_t>(data.element_size())}},
+                                   .inputStarts = integersOf(ranges),
+                                   .outputStarts = integersOf(ends),
+                                   .inputStep = 2,
+                                   .outputStep = 1,
+                                   .inputSegments = clipped.numel(),
+                                   .outputSegments = clipped.numel(),
+                                   .inputSize = data.numel(),
+                                   .outputSize = total});
   }
 
   RangesPlan plan_;

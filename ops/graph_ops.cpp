@@ -16,7 +16,8 @@ const std::string* constantPlan(const jit::Node* node) {
   return producer->kind() == c10::prim::Constant ? &producer->s(c10::attr::value) : nullptr;
 }
 
-std::shared_ptr<const FusedKernel> checkedKernel(const OpFamily& family, std::string_view plan, size_t outputs) {
+std::shared_ptr<const FusedKernel> checkedKernel(const OpFamily& family, std::string_view plan,
+                                                 size_t outputs) {
   auto kernel = cachedKernel(family, plan);
   TORCH_CHECK(kernel->outputCount() == outputs, "recfuse: damaged plan (", kernel->outputCount(),
               " outputs for ", fixedOpName(family.name, outputs), ")");
@@ -43,16 +44,21 @@ const Parsed& parsedPlan(const c10::IValue& plan, const void* op, const Parse& p
 // A creator is a plain function, and learns its family and arity from the node. It also checks a
 // constant plan, so that a damaged one is found before the first request.
 jit::Operation createFixedOp(const jit::Node* node) {
-  TORCH_CHECK(node != nullptr, "recfuse: ops with a numbered name run only inside graphs. Call the one without a number.");
+  TORCH_CHECK(
+      node != nullptr,
+      "recfuse: ops with a numbered name run only inside graphs. Call the one without a number.");
   const std::string_view name = node->kind().toUnqualString();
   const auto families = opFamilies();
-  const OpFamily* family = *std::ranges::find(families, name.substr(0, name.rfind('_')), &OpFamily::name);
+  const OpFamily* family =
+      *std::ranges::find(families, name.substr(0, name.rfind('_')), &OpFamily::name);
   kernelOfNode(*family, *node);
-  return [family, op = &node->getOperator(), inputs = node->inputs().size(), count = node->outputs().size()](jit::Stack& stack) {
+  return [family, op = &node->getOperator(), inputs = node->inputs().size(),
+          count = node->outputs().size()](jit::Stack& stack) {
     const auto parse = [&](std::string_view plan) { return checkedKernel(*family, plan, count); };
     c10::SmallVector<c10::IValue, 4> slots(count);
     Outputs outputs(slots.data());
-    parsedPlan<FusedKernel>(jit::peek(stack, 0, inputs), op, parse).run(argumentsOn(stack, inputs - 1), outputs);
+    parsedPlan<FusedKernel>(jit::peek(stack, 0, inputs), op, parse)
+        .run(argumentsOn(stack, inputs - 1), outputs);
     jit::drop(stack, inputs);
     for (c10::IValue& slot : slots) stack.push_back(std::move(slot));
   };
@@ -63,9 +69,11 @@ std::shared_ptr<const RequestMatcher> parseMatcher(std::string_view plan) {
 }
 
 void requestMatches(jit::Stack& stack) {
-  const auto& matcher = parsedPlan<RequestMatcher>(jit::peek(stack, 0, 3), "request_matches", parseMatcher);
+  const auto& matcher =
+      parsedPlan<RequestMatcher>(jit::peek(stack, 0, 3), "request_matches", parseMatcher);
   const TensorSpan constants(jit::peek(stack, 1, 3));
-  const bool matches = matcher.matches(constants.empty() ? c10::kCPU : constants[0].device(), stack.back());
+  const bool matches =
+      matcher.matches(constants.empty() ? c10::kCPU : constants[0].device(), stack.back());
   jit::drop(stack, 3);
   stack.emplace_back(matches);
 }
@@ -112,17 +120,20 @@ std::vector<std::optional<jit::Operator>> graphOperators() {
   for (const OpFamily* family : opFamilies()) {
     std::string results = "Tensor";
     for (size_t count = 1; count <= family->maxOutputs; ++count, results += ", Tensor") {
-      operators.emplace_back(jit::Operator(
-          fixedOpName(family->name, count) + "(str plan, " + family->parameters + ") -> (" + results + ")",
-          createFixedOp, AliasAnalysisKind::PURE_FUNCTION));
+      operators.emplace_back(jit::Operator(fixedOpName(family->name, count) + "(str plan, " +
+                                               family->parameters + ") -> (" + results + ")",
+                                           createFixedOp, AliasAnalysisKind::PURE_FUNCTION));
     }
   }
-  operators.emplace_back(jit::Operator("recfuse::request_matches(str plan, Tensor[] constants, Any arguments) -> bool",
-                                       createChecked<parseMatcher, requestMatches>, AliasAnalysisKind::PURE_FUNCTION));
-  operators.emplace_back(jit::Operator("recfuse::dict_values(str plan, Dict(str, Tensor) dict) -> Tensor(*)[]",
-                                       createChecked<parseKeys, dictValues>, AliasAnalysisKind::FROM_SCHEMA));
-  operators.emplace_back(jit::Operator("recfuse::call_method(Any object, str name, Any arguments) -> Any",
-                                       jit::Operation(callMethod), AliasAnalysisKind::CONSERVATIVE));
+  operators.emplace_back(
+      jit::Operator("recfuse::request_matches(str plan, Tensor[] constants, Any arguments) -> bool",
+                    createChecked<parseMatcher, requestMatches>, AliasAnalysisKind::PURE_FUNCTION));
+  operators.emplace_back(
+      jit::Operator("recfuse::dict_values(str plan, Dict(str, Tensor) dict) -> Tensor(*)[]",
+                    createChecked<parseKeys, dictValues>, AliasAnalysisKind::FROM_SCHEMA));
+  operators.emplace_back(
+      jit::Operator("recfuse::call_method(Any object, str name, Any arguments) -> Any",
+                    jit::Operation(callMethod), AliasAnalysisKind::CONSERVATIVE));
   return operators;
 }
 

@@ -9,6 +9,7 @@
 namespace recfuse {
 
 // Null if the node's plan is no constant. Raises if the plan does not fit the node's outputs.
-std::shared_ptr<const FusedKernel> kernelOfNode(const OpFamily& family, const torch::jit::Node& node);
+std::shared_ptr<const FusedKernel> kernelOfNode(const OpFamily& family,
+                                                const torch::jit::Node& node);
 
 }  // namespace recfuse

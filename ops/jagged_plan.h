@@ -9,7 +9,6 @@ enum class JaggedLayout : uint8_t {
   Rows,      // permute_2D_sparse_data: lengths are [keys, batch]
   Segments,  // permute_1D_sparse_data: a length for each key
   Keyed,     // flat lengths, to be viewed as [keys, -1]
-  Variable,  // flat lengths, divided among the keys by `batch_per_key`
 };
 
 // recfuse::permute_jagged returns lengths, values, then weights and offsets if asked.
@@ -29,7 +28,7 @@ struct JaggedPlan {
     writeOptionalScan(writer, offsets);
   }
   static JaggedPlan read(PlanReader& reader) {
-    const JaggedPlan plan{reader.choice("layout", JaggedLayout::Variable),
+    const JaggedPlan plan{reader.choice("layout", JaggedLayout::Keyed),
                           reader.integer("key count"),
                           reader.flag("flat lengths"),
                           reader.flag("weights"),

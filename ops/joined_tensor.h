@@ -18,7 +18,9 @@ inline at::Tensor join(TensorSpan parts) {
 class JoinedTensor {
  public:
   explicit JoinedTensor(const at::Tensor& contiguous)
-      : model_(contiguous), pieces_{{0, contiguous.numel(), bytesOf(contiguous)}}, size_(contiguous.numel()) {}
+      : model_(contiguous),
+        pieces_{{0, contiguous.numel(), bytesOf(contiguous)}},
+        size_(contiguous.numel()) {}
 
   JoinedTensor(TensorSpan parts, bool inOnePiece) {
     const at::Tensor& first = parts[0];
@@ -41,7 +43,8 @@ class JoinedTensor {
   // The range must lie inside.
   void copyRange(int64_t begin, int64_t end, char* to) const {
     const int64_t elementSize = model_.element_size();
-    for (const Piece* piece = std::ranges::upper_bound(pieces_, begin, {}, &Piece::end); begin < end; ++piece) {
+    for (const Piece* piece = std::ranges::upper_bound(pieces_, begin, {}, &Piece::end);
+         begin < end; ++piece) {
       const int64_t count = std::min(end, piece->end) - begin;
       if (count == 0) continue;
       std::memcpy(to, piece->data + (begin - piece->begin) * elementSize,

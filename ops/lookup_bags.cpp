@@ -14,10 +14,12 @@ bool BagReader::read(const BagSource& source, TensorSpan inputs) {
   const at::Tensor& ids = inputs[0];
   // Below 2^31 ids, no cast of their offsets changes them.
   if (!isIndices(ids, 1) || ids.numel() > INT32_MAX) return false;
-  Key key{integersOf(ids), {}, nullptr, c10::ScalarType::Undefined, source.bounds, ids.stride(0), ids.numel(), ids.numel()};
+  Key key{integersOf(ids), {},          nullptr,    c10::ScalarType::Undefined, source.bounds,
+          ids.stride(0),   ids.numel(), ids.numel()};
   if (source.weighted) {
     const at::Tensor& weights = inputs[source.inputCount() - 1];
-    if (!isPlain(weights, device_) || weights.sizes() != ids.sizes() || !weights.is_contiguous()) return false;
+    if (!isPlain(weights, device_) || weights.sizes() != ids.sizes() || !weights.is_contiguous())
+      return false;
     key.weights = bytesOf(weights);
     key.weightsType = weights.scalar_type();
   }
@@ -30,7 +32,8 @@ bool BagReader::read(const BagSource& source, TensorSpan inputs) {
   key.bounds = integersOf(bounds);
   key.bags = bounds.size(-1) - (source.bounds == Bounds::Offsets ? 1 : 0);
   if (key.bags < 0) return false;
-  return source.bounds == Bounds::Lengths ? readLengths(source, key, bounds) : readOffsets(key, bounds);
+  return source.bounds == Bounds::Lengths ? readLengths(source, key, bounds)
+                                          : readOffsets(key, bounds);
 }
 
 bool BagReader::readOffsets(Key key, const at::Tensor& offsets) {
@@ -40,17 +43,21 @@ bool BagReader::readOffsets(Key key, const at::Tensor& offsets) {
   if (grid_ != nullptr) return true;
   const int64_t count = offsets.numel();
   return count > 0 && withTyped(key.bounds, [&](const auto* items) {
-    const int64_t last = items[count - 1];
-    return items[0] == 0 && std::is_sorted(items, items + count) &&
-           (hasLast ? last == key.idCount : last <= key.idCount);
-  });
+           const int64_t last = items[count - 1];
+           return items[0] == 0 && std::is_sorted(items, items + count) &&
+                  (hasLast ? last == key.idCount : last <= key.idCount);
+         });
 }
 
 bool BagReader::readLengths(const BagSource& source, Key key, const at::Tensor& lengths) {
   const ScanSpec& scan = source.scan;
   const bool packed = source.packedKeys > 0;
-  if (!isIndexType(scan.castBefore.value_or(c10::kLong)) || !isIndexType(scan.castAfter.value_or(c10::kLong))) return false;
-  if (packed && (scan.rules == ScanRules::Fb || lengths.size(0) != static_cast<int64_t>(source.packedKeys))) return false;
+  if (!isIndexType(scan.castBefore.value_or(c10::kLong)) ||
+      !isIndexType(scan.castAfter.value_or(c10::kLong)))
+    return false;
+  if (packed &&
+      (scan.rules == ScanRules::Fb || lengths.size(0) != static_cast<int64_t>(source.packedKeys)))
+    return false;
   if (grid_ != nullptr) {
     readLengthsOnGrid(source, key, lengths);
     return true;

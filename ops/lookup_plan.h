@@ -15,7 +15,9 @@ struct BagSource {
   size_t packedKeys = 0;
   bool weighted = false;
 
-  size_t inputCount() const { return (bounds == Bounds::OnePerBag ? 1U : 2U) + (weighted ? 1U : 0U); }
+  size_t inputCount() const {
+    return (bounds == Bounds::OnePerBag ? 1U : 2U) + (weighted ? 1U : 0U);
+  }
 };
 
 struct LookupFeature {

@@ -16,7 +16,9 @@ struct KeyBags {
 };
 
 KeyBags unpackBags(const BagSource& source, TensorSpan inputs, bool withData) {
-  KeyBags bags{{inputs[0]}, {at::Tensor()}, {source.weighted ? inputs[source.inputCount() - 1] : at::Tensor()}};
+  KeyBags bags{{inputs[0]},
+               {at::Tensor()},
+               {source.weighted ? inputs[source.inputCount() - 1] : at::Tensor()}};
   if (source.bounds == Bounds::OnePerBag) return bags;
   const at::Tensor& bounds = inputs[1];
   bags.offsets[0] = source.bounds == Bounds::Lengths ? scanReference(source.scan, bounds) : bounds;
@@ -31,8 +33,9 @@ KeyBags unpackBags(const BagSource& source, TensorSpan inputs, bool withData) {
   const at::Tensor sums = bounds.sum(1).cpu();
   const c10::IntArrayRef sizes(sums.const_data_ptr<int64_t>(), source.packedKeys);
   const auto total = sums.sum().item<int64_t>();
-  TORCH_CHECK(inputs[0].dim() > 0 && total == inputs[0].size(0), "recfuse::pooled_lookup: the lengths sum to ",
-              total, ", but the ids have shape ", inputs[0].sizes());
+  TORCH_CHECK(inputs[0].dim() > 0 && total == inputs[0].size(0),
+              "recfuse::pooled_lookup: the lengths sum to ", total, ", but the ids have shape ",
+              inputs[0].sizes());
   bags.ids = inputs[0].split_with_sizes(sizes);
   if (source.weighted) bags.weights = bags.weights[0].split_with_sizes(sizes);
   return bags;
@@ -58,9 +61,10 @@ at::Tensor poolFeature(const LookupFeature& feature, const BagSource& source, co
 
 at::Tensor describeFeature(const LookupFeature& feature, const BagSource& source,
                            const KeyBags& bags, const at::Tensor& table) {
-  const c10::SymInt rows = source.bounds == Bounds::OnePerBag
-                               ? bags.ids[0].sym_size(0)
-                               : bags.offsets[feature.key].sym_size(0) - (includesLastOffset(source) ? 1 : 0);
+  const c10::SymInt rows =
+      source.bounds == Bounds::OnePerBag
+          ? bags.ids[0].sym_size(0)
+          : bags.offsets[feature.key].sym_size(0) - (includesLastOffset(source) ? 1 : 0);
   return table.new_empty_symint({rows, table.sym_size(1)});
 }
 
@@ -70,13 +74,15 @@ std::vector<at::Tensor> poolEachFeature(const LookupPlan& plan, TensorSpan table
                                         TensorSpan inputs, bool withData) {
   std::vector<KeyBags> bags;
   for (const BagSource& source : plan.bags) {
-    TORCH_CHECK(inputs.size() >= source.inputCount(), "recfuse::pooled_lookup: too few inputs for the plan");
+    TORCH_CHECK(inputs.size() >= source.inputCount(),
+                "recfuse::pooled_lookup: too few inputs for the plan");
     bags.push_back(unpackBags(source, inputs, withData));
     inputs = inputs.from(source.inputCount());
   }
   std::vector<at::Tensor> pooled;
   for (const LookupFeature& feature : plan.features) {
-    TORCH_CHECK(feature.table < tables.size(), "recfuse::pooled_lookup: too few tables for the plan");
+    TORCH_CHECK(feature.table < tables.size(),
+                "recfuse::pooled_lookup: too few tables for the plan");
     try {
       pooled.push_back((withData ? poolFeature : describeFeature)(
           feature, plan.bags[feature.bags], bags[feature.bags], tables[feature.table]));

@@ -30,7 +30,8 @@ std::optional<ScanJob> prepareScan(const ScanSpec& spec, const at::Tensor& lengt
   const int64_t length = byRows ? sizes[1] : lengths.numel();
   if (spec.kind == ScanKind::Complete) ++sizes.back();
   const at::Tensor& result = outputs.make(slot, sizes, resultType, device);
-  return ScanJob{integersOf(lengths), integersOf(result), rows, length, spec.kind, sumType == c10::kLong};
+  return ScanJob{integersOf(lengths), integersOf(result),   rows, length,
+                 spec.kind,           sumType == c10::kLong};
 }
 
 // at::cumsum adds floats in double precision, but FBGEMM rounds at each step.
@@ -42,7 +43,8 @@ at::Tensor runningSums(const at::Tensor& items) {
   const int64_t length = sums.size(-1);
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, sums.scalar_type(), "offsets", [&] {
     auto* data = sums.mutable_data_ptr<scalar_t>();
-    for (int64_t i = 0; i < sums.numel(); ++i) data[i] += i % length == 0 ? scalar_t(0) : data[i - 1];
+    for (int64_t i = 0; i < sums.numel(); ++i)
+      data[i] += i % length == 0 ? scalar_t(0) : data[i - 1];
   });
   return sums;
 }
@@ -146,7 +148,8 @@ at::Tensor scanReference(const ScanSpec& spec, const at::Tensor& lengths) {
 
 at::Tensor flatOffsets(const at::Tensor& lengths) {
   at::Tensor offsets = at::empty({lengths.numel() + 1}, lengths.options().dtype(c10::kLong));
-  runScans(ScanJob{integersOf(lengths), integersOf(offsets), 1, lengths.numel(), ScanKind::Complete, true},
+  runScans(ScanJob{integersOf(lengths), integersOf(offsets), 1, lengths.numel(), ScanKind::Complete,
+                   true},
            lengths.device());
   return offsets;
 }

@@ -1,6 +1,5 @@
 // Reorders the keys of a jagged tensor: its lengths, values, weights and the offsets that follow.
 #include <ATen/ops/arange.h>
-#include <ATen/ops/tensor.h>
 
 #include "ops/cpu/parallel.h"
 #include "ops/cpu/simd.h"
@@ -20,7 +19,6 @@ struct JaggedCall {
   TensorSpan values;
   TensorSpan weights;
   std::optional<int64_t> size;
-  const c10::IValue& batchPerKey;
 };
 
 // Where each key starts, with an entry for the end.
@@ -51,7 +49,8 @@ void copyKeys(const JoinedTensor& from, const Starts& starts, c10::ArrayRef<int3
     for (int64_t i = begin; i < end;) {
       const int64_t first = i++;
       while (i < end && order[i] == order[i - 1] + 1) ++i;
-      from.copyRange(starts[order[first]], starts[order[i - 1] + 1], data + permuted[first] * elementSize);
+      from.copyRange(starts[order[first]], starts[order[i - 1] + 1],
+                     data + permuted[first] * elementSize);
     }
   });
   std::fill(data + bytes, data + to.nbytes(), char{0});
@@ -91,10 +90,11 @@ class JaggedKernel final : public FusedKernel {
     TORCH_CHECK(isPlain(call.order, values.device()), kJaggedOp, "unsupported kind of tensor");
     JaggedPlan plain = plan_;
     plain.weighted = false;
-    const c10::IValue positions(std::vector{at::arange(1, values.numel() + 1, call.order.options().dtype(c10::kLong))});
+    const c10::IValue positions(
+        std::vector{at::arange(1, values.numel() + 1, call.order.options().dtype(c10::kLong))});
     const c10::IValue none(std::vector<at::Tensor>{});
     Arguments substituted;
-    for (const auto* value : {&arguments[0], &arguments[1], &positions, &none, &arguments[4], &arguments[5]}) {
+    for (const auto* value : {&arguments[0], &arguments[1], &positions, &none, &arguments[4]}) {
       substituted.add(*value);
     }
     std::vector<c10::IValue> slots(plain.outputCount());
@@ -111,8 +111,8 @@ class JaggedKernel final : public FusedKernel {
 
   std::vector<at::Tensor> runMeta(const Arguments& arguments) const override {
     const JaggedCall call = callOf(arguments);
-    TORCH_CHECK(plan_.layout != JaggedLayout::Variable && (call.size || plan_.sizeIsInputSize),
-                kJaggedOp, "the size of the result depends on data that meta tensors lack");
+    TORCH_CHECK(call.size || plan_.sizeIsInputSize, kJaggedOp,
+                "the size of the result depends on data that meta tensors lack");
     const at::Tensor lengths = join(call.lengths);
     const at::Tensor values = join(call.values);
     const int64_t size = plan_.sizeIsInputSize ? values.numel() : call.size.value_or(0);
@@ -128,10 +128,10 @@ class JaggedKernel final : public FusedKernel {
 
   JaggedCall callOf(const Arguments& arguments) const {
     JaggedCall call{arguments[0].toTensor(), TensorSpan(arguments[1]), TensorSpan(arguments[2]),
-                    TensorSpan(arguments[3]), arguments[4].toOptional<int64_t>(), arguments[5]};
-    TORCH_CHECK(!call.lengths.empty() && !call.values.empty() && call.weights.empty() != plan_.weighted &&
-                    call.batchPerKey.isNone() != (plan_.layout == JaggedLayout::Variable),
-                kJaggedOp, "the arguments do not fit the plan");
+                    TensorSpan(arguments[3]), arguments[4].toOptional<int64_t>()};
+    TORCH_CHECK(
+        !call.lengths.empty() && !call.values.empty() && call.weights.empty() != plan_.weighted,
+        kJaggedOp, "the arguments do not fit the plan");
     return call;
   }
 
@@ -139,7 +139,8 @@ class JaggedKernel final : public FusedKernel {
   void check(const JaggedCall& call, const at::Tensor& lengths, const at::Tensor& values,
              const at::Tensor* weights) const {
     TORCH_CHECK(call.order.scalar_type() == c10::kInt, kJaggedOp, "the order must be int32");
-    TORCH_CHECK(isIndexType(lengths.scalar_type()), kJaggedOp, "the lengths must be int32 or int64");
+    TORCH_CHECK(isIndexType(lengths.scalar_type()), kJaggedOp,
+                "the lengths must be int32 or int64");
     TORCH_CHECK(numberOf(values.scalar_type()) != Number::Other, kJaggedOp,
                 "cannot move values of dtype ", values.dtype());
     const c10::Device device = call.order.device();
@@ -148,7 +149,7 @@ class JaggedKernel final : public FusedKernel {
                 kJaggedOp, "the tensors must be on one device");
     if (weights == nullptr) return;
     const c10::ScalarType dtype = weights->scalar_type();
-    const bool byRows = plan_.layout == JaggedLayout::Rows || plan_.layout == JaggedLayout::Keyed;
+    const bool byRows = plan_.layout != JaggedLayout::Segments;
     TORCH_CHECK(dtype == c10::kFloat || dtype == c10::kDouble || (dtype == c10::kHalf && byRows),
                 kJaggedOp, "cannot move weights of dtype ", dtype);
   }
@@ -170,43 +171,30 @@ class JaggedKernel final : public FusedKernel {
   }
 
   c10::DimVector lengthsShape(const JaggedCall& call, Batch batch) const {
-    if (plan_.flatLengths || plan_.layout == JaggedLayout::Segments) return {call.order.numel() * batch.size};
+    if (plan_.flatLengths || plan_.layout == JaggedLayout::Segments)
+      return {call.order.numel() * batch.size};
     return {call.order.numel(), batch.size};
   }
 
-  Starts lengthStarts(const JaggedCall& call, const at::Tensor& lengths) const {
-    Starts starts{0};
-    if (plan_.layout != JaggedLayout::Variable) {
-      const Batch batch = batchOf(lengths);
-      starts.resize(static_cast<size_t>(batch.keys) + 1);
-      for (int64_t key = 1; key <= batch.keys; ++key) starts[key] = key * batch.size;
-      return starts;
-    }
-    for (const c10::IValue& item : call.batchPerKey.toListRef()) {
-      const int64_t size = item.toInt();
-      TORCH_CHECK(size >= 0 && size <= lengths.numel() - starts.back(), kJaggedOp,
-                  "the batch sizes do not fit the ", lengths.numel(), " lengths");
-      starts.push_back(starts.back() + size);
-    }
-    return starts;
-  }
-
   static int64_t resultSize(std::optional<int64_t> hint, int64_t total) {
-    TORCH_CHECK(total >= 0 && hint.value_or(total) >= total, kJaggedOp, "the lengths sum to ", total,
-                ", which does not fit the size hint of ", hint.value_or(0));
+    TORCH_CHECK(total >= 0 && hint.value_or(total) >= total, kJaggedOp, "the lengths sum to ",
+                total, ", which does not fit the size hint of ", hint.value_or(0));
     return hint.value_or(total);
   }
 
   at::Tensor runOnCpu(const JaggedCall& call, const at::Tensor& lengths, const Streams& streams,
                       Outputs& outputs) const {
     const at::Tensor orderTensor = call.order.contiguous();
-    const c10::ArrayRef order(orderTensor.const_data_ptr<int32_t>(), static_cast<size_t>(orderTensor.numel()));
-    const Starts keyStarts = lengthStarts(call, lengths);
+    const c10::ArrayRef order(orderTensor.const_data_ptr<int32_t>(),
+                              static_cast<size_t>(orderTensor.numel()));
+    const Batch batch = batchOf(lengths);
+    Starts keyStarts(static_cast<size_t>(batch.keys) + 1);
+    for (int64_t key = 1; key <= batch.keys; ++key) keyStarts[key] = key * batch.size;
     Starts valueStarts(keyStarts.size());
     const auto sumLengths = cpu::simd().sumLengths;
     const Integers items = integersOf(lengths);
     for (size_t key = 0; key + 1 < keyStarts.size(); ++key) {
-      const int64_t sum = sumLengths(advance(items, keyStarts[key]), keyStarts[key + 1] - keyStarts[key]);
+      const int64_t sum = sumLengths(advance(items, keyStarts[key]), batch.size);
       TORCH_CHECK(sum >= 0, kJaggedOp, "key ", key, " has a negative or absurd length");
       valueStarts[key + 1] = valueStarts[key] + sum;
     }
@@ -214,14 +202,13 @@ class JaggedKernel final : public FusedKernel {
     const Starts newValueStarts = permutedStarts(valueStarts, order);
     const int64_t size = resultSize(call.size, newValueStarts.back());
 
-    const c10::DimVector shape = plan_.layout == JaggedLayout::Variable
-                                     ? c10::DimVector{newKeyStarts.back()}
-                                     : lengthsShape(call, batchOf(lengths));
-    const at::Tensor& permuted = outputs.make(0, shape, lengths.scalar_type(), c10::kCPU);
+    const at::Tensor& permuted =
+        outputs.make(0, lengthsShape(call, batch), lengths.scalar_type(), c10::kCPU);
     copyKeys(JoinedTensor(lengths), keyStarts, order, newKeyStarts, permuted);
     for (size_t i = 0; i < 2 && streams[i] != nullptr; ++i) {
       const c10::ScalarType dtype = streams[i]->model().scalar_type();
-      copyKeys(*streams[i], valueStarts, order, newValueStarts, outputs.make(i + 1, {size}, dtype, c10::kCPU));
+      copyKeys(*streams[i], valueStarts, order, newValueStarts,
+               outputs.make(i + 1, {size}, dtype, c10::kCPU));
     }
     return permuted;
   }
@@ -231,7 +218,8 @@ class JaggedKernel final : public FusedKernel {
     const c10::Device device = lengths.device();
     const at::Tensor order = call.order.contiguous();
     const auto streamOf = [](const at::Tensor& from, const at::Tensor& to) {
-      return cuda::GatherKernel::Stream{bytesOf(from), bytesOf(to), static_cast<int32_t>(to.element_size())};
+      return cuda::GatherKernel::Stream{bytesOf(from), bytesOf(to),
+                                        static_cast<int32_t>(to.element_size())};
     };
     const Batch batch = batchOf(lengths);
     cuda::GatherKernel kernel{.order = order.const_data_ptr<int32_t>(),
@@ -240,36 +228,23 @@ class JaggedKernel final : public FusedKernel {
                               .inputSegments = batch.keys,
                               .outputSegments = order.numel(),
                               .inputSize = lengths.numel()};
-    c10::DimVector shape = lengthsShape(call, batch);
-    at::Tensor keyStarts;
-    at::Tensor newKeyStarts;
-    if (plan_.layout == JaggedLayout::Variable) {
-      // The sizes are on the host and the order is on the device, so one must cross over.
-      keyStarts = at::tensor(lengthStarts(call, lengths), c10::kLong).to(device);
-      newKeyStarts = flatOffsets(keyStarts.diff().index_select(0, order));
-      shape = {newKeyStarts[-1].item<int64_t>()};
-      kernel.inputStarts = integersOf(keyStarts);
-      kernel.outputStarts = integersOf(newKeyStarts);
-      kernel.inputSegments = keyStarts.numel() - 1;
-    }
-    const at::Tensor& permuted = outputs.make(0, shape, lengths.scalar_type(), device);
+    const at::Tensor& permuted =
+        outputs.make(0, lengthsShape(call, batch), lengths.scalar_type(), device);
     kernel.streams[0] = streamOf(lengths, permuted);
     kernel.outputSize = permuted.numel();
     grid.launch(device, kernel);
 
-    at::Tensor starts = flatOffsets(lengths);
-    at::Tensor newStarts = flatOffsets(permuted);
-    if (keyStarts.defined()) {
-      starts = starts.index_select(0, keyStarts);
-      newStarts = newStarts.index_select(0, newKeyStarts);
-    }
+    const at::Tensor starts = flatOffsets(lengths);
+    const at::Tensor newStarts = flatOffsets(permuted);
     kernel.inputStarts = integersOf(starts);
     kernel.outputStarts = integersOf(newStarts);
     kernel.inputSize = std::min(streams[0]->size(), streams[plan_.weighted ? 1 : 0]->size());
-    kernel.outputSize = call.size ? resultSize(call.size, 0) : resultSize({}, newStarts[-1].item<int64_t>());
+    kernel.outputSize =
+        call.size ? resultSize(call.size, 0) : resultSize({}, newStarts[-1].item<int64_t>());
     for (size_t i = 0; i < 2 && streams[i] != nullptr; ++i) {
       const at::Tensor& from = streams[i]->model();
-      kernel.streams[i] = streamOf(from, outputs.make(i + 1, {kernel.outputSize}, from.scalar_type(), device));
+      kernel.streams[i] =
+          streamOf(from, outputs.make(i + 1, {kernel.outputSize}, from.scalar_type(), device));
     }
     grid.launch(device, kernel);
     return permuted;
@@ -282,7 +257,7 @@ class JaggedKernel final : public FusedKernel {
 
 const OpFamily kPermuteJagged{"permute_jagged",
                               "Tensor order, Tensor[] lengths, Tensor[] values, Tensor[] weights, "
-                              "int? size=None, int[]? batch_per_key=None",
+                              "int? size=None",
                               4, parseKernel<JaggedKernel, JaggedPlan>};
 
 }  // namespace recfuse

@@ -132,7 +132,8 @@ class LookupKernel final : public FusedKernel {
       }
     }
     for (size_t i = 0; i < features; ++i) {
-      if (!used[i]) placements_.push_back({{i, 0, std::min<int64_t>(plan_.columns.sources[i].width, 1)}});
+      if (!used[i])
+        placements_.push_back({{i, 0, std::min<int64_t>(plan_.columns.sources[i].width, 1)}});
     }
   }
 
@@ -140,7 +141,8 @@ class LookupKernel final : public FusedKernel {
     return bags.key(firstKeys_[feature.bags] + feature.key);
   }
 
-  std::vector<PoolJob> jobsFor(TensorSpan tables, const BagReader& bags, const Matrices& results) const {
+  std::vector<PoolJob> jobsFor(TensorSpan tables, const BagReader& bags,
+                               const Matrices& results) const {
     std::vector<PoolJob> jobs;
     jobs.reserve(placements_.size());
     for (const Placement& placement : placements_) {
@@ -162,7 +164,8 @@ class LookupKernel final : public FusedKernel {
   }
 
   std::vector<at::Tensor> runUnfused(const Arguments& arguments, bool withData) const {
-    const auto sources = poolEachFeature(plan_, TensorSpan(arguments[0]), TensorSpan(arguments[1]), withData);
+    const auto sources =
+        poolEachFeature(plan_, TensorSpan(arguments[0]), TensorSpan(arguments[1]), withData);
     return regroupReference(plan_.columns, sources, arguments[2]);
   }
 
@@ -177,7 +180,8 @@ class LookupKernel final : public FusedKernel {
 
 }  // namespace
 
-const OpFamily kPooledLookup{"pooled_lookup", "Tensor[] tables, Tensor[] inputs, int[]? repeats=None",
+const OpFamily kPooledLookup{"pooled_lookup",
+                             "Tensor[] tables, Tensor[] inputs, int[]? repeats=None",
                              kMaxFixedOutputs, parseKernel<LookupKernel, LookupPlan>};
 
 }  // namespace recfuse

@@ -17,7 +17,8 @@ inline void checkRanges(const at::Tensor& ranges) {
 inline void checkRangeData(const at::Tensor& data, const at::Tensor& ranges) {
   checkRanges(ranges);
   TORCH_CHECK(data.dim() == 1 && data.device() == ranges.device(),
-              "the data must be 1-D and on the device of its ranges, but has shape ", data.sym_sizes());
+              "the data must be 1-D and on the device of its ranges, but has shape ",
+              data.sym_sizes());
 }
 
 inline void checkRange(int64_t start, int64_t length, int64_t size) {
@@ -50,8 +51,9 @@ inline at::Tensor clipRangesReference(const at::Tensor& ranges, int64_t maxLengt
 inline std::tuple<at::Tensor, at::Tensor> gatherRangesReference(const at::Tensor& data,
                                                                 const at::Tensor& ranges) {
   checkRangeData(data, ranges);
-  forEachRange(ranges.cpu().contiguous(), INT64_MAX,
-               [&](int64_t, int64_t start, int64_t length) { checkRange(start, length, data.numel()); });
+  forEachRange(ranges.cpu().contiguous(), INT64_MAX, [&](int64_t, int64_t start, int64_t length) {
+    checkRange(start, length, data.numel());
+  });
   const at::Tensor pairs = ranges.reshape({-1, 2}).to(c10::kLong);
   const at::Tensor lengths = pairs.select(1, 1);
   const at::Tensor shifts = pairs.select(1, 0).add(lengths).sub(lengths.cumsum(0));

@@ -30,9 +30,10 @@ std::vector<at::Tensor> gatherSources(const ColumnPlan& plan, at::TensorList inp
       tensor = source.broadcast == Broadcast::Tile ? tensor.tile({count, 1})
                                                    : tensor.expand({count, source.width});
     }
-    TORCH_CHECK(tensor.dim() >= 2 && widthFits(source, tensor.sym_size(1).guard_int(__FILE__, __LINE__)),
-                "recfuse::regroup: source ", sources.size(), " has shape ", tensor.sym_sizes(),
-                ", but needs ", source.exactWidth ? "" : "at least ", source.width, " columns");
+    TORCH_CHECK(
+        tensor.dim() >= 2 && widthFits(source, tensor.sym_size(1).guard_int(__FILE__, __LINE__)),
+        "recfuse::regroup: source ", sources.size(), " has shape ", tensor.sym_sizes(),
+        ", but needs ", source.exactWidth ? "" : "at least ", source.width, " columns");
     sources.push_back(castIfAsked(tensor, source.cast));
   }
   return sources;
@@ -43,8 +44,10 @@ void applyFbgemmRules(std::vector<at::Tensor>& sources) {
   for (at::Tensor& source : sources) {
     TORCH_CHECK(isKernelFloat(source.scalar_type()) && source.dtype() == first.dtype(),
                 "recfuse::regroup: the inputs must be all float32, all float16 or all bfloat16, "
-                "but got ", first.dtype(), " and ", source.dtype());
-    if (source.sym_size(0) > first.sym_size(0)) source = source.narrow_symint(0, 0, first.sym_size(0));
+                "but got ",
+                first.dtype(), " and ", source.dtype());
+    if (source.sym_size(0) > first.sym_size(0))
+      source = source.narrow_symint(0, 0, first.sym_size(0));
   }
 }
 
@@ -76,7 +79,8 @@ bool SourceSurvey::addInputs(TensorSpan inputs) {
     if (input.stride(1) != 1 && input.size(1) > 1 && input.size(0) > 0) return false;
     Matrix& matrix = inputs_.emplace_back(matrixOf(input));
     int64_t rows = input.size(0);
-    if (const Broadcast broadcast = plan_.sources[dtypes_.size()].broadcast; broadcast != Broadcast::None) {
+    if (const Broadcast broadcast = plan_.sources[dtypes_.size()].broadcast;
+        broadcast != Broadcast::None) {
       if (repeats_.empty()) return false;
       const int64_t count = repeats_[0].toInt();
       repeats_ = repeats_.slice(1);
@@ -165,7 +169,8 @@ bool RegroupKernel::runInParts(const Arguments& arguments, Outputs& outputs) con
     int64_t total = 0;
     for (size_t i = 0; i < source.parts; ++i) {
       const at::Tensor& part = inputs[widths.size()];
-      if (!isPlain(part, first.device()) || part.dim() != 2 || part.dtype() != first.dtype()) return false;
+      if (!isPlain(part, first.device()) || part.dim() != 2 || part.dtype() != first.dtype())
+        return false;
       total += widths.emplace_back(part.size(1));
     }
     if (!widthFits(source, total) || total > kMaxPlanValue) return false;

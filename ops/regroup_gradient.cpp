@@ -35,7 +35,8 @@ std::vector<std::string> backwardPlans(const ColumnPlan& forward) {
     plan.sources.push_back({.width = column});
   }
   const size_t zeros = plan.sources.size();
-  plan.sources.push_back({.width = std::ranges::max(forward.sources, {}, &ColumnSource::width).width});
+  plan.sources.push_back(
+      {.width = std::ranges::max(forward.sources, {}, &ColumnSource::width).width});
 
   std::vector<std::string> plans;
   for (const std::vector<Layer>& layer : layers) {
@@ -81,11 +82,13 @@ struct RegroupFunction : torch::autograd::Function<RegroupFunction> {
     const std::string& plan = context->saved_data["plan"].toStringRef();
     const auto kernel = cachedKernel(kRegroup, plan);
     const ColumnPlan& forward = planOf(*kernel);
-    const auto layers = plans.get(plan, [&] { return std::make_shared<std::vector<std::string>>(backwardPlans(forward)); });
+    const auto layers = plans.get(
+        plan, [&] { return std::make_shared<std::vector<std::string>>(backwardPlans(forward)); });
     const int64_t widest = std::ranges::max(forward.sources, {}, &ColumnSource::width).width;
     // The gradient of a sum is one number with no strides, which the kernels do not take.
     for (at::Tensor& gradient : gradients) gradient = gradient.contiguous();
-    gradients.push_back(gradients[0].new_zeros({1, widest}).expand_symint({gradients[0].sym_size(0), widest}));
+    gradients.push_back(
+        gradients[0].new_zeros({1, widest}).expand_symint({gradients[0].sym_size(0), widest}));
     Tensors results = callRegroup(layers->front(), gradients);
     for (size_t depth = 1; depth < layers->size(); ++depth) {
       const Tensors more = callRegroup((*layers)[depth], gradients);
@@ -98,13 +101,15 @@ struct RegroupFunction : torch::autograd::Function<RegroupFunction> {
 
 }  // namespace
 
-std::optional<std::vector<at::Tensor>> regroupWithGradient(const std::string& plan, TensorSpan inputs) {
+std::optional<std::vector<at::Tensor>> regroupWithGradient(const std::string& plan,
+                                                           TensorSpan inputs) {
   const auto kernel = cachedKernel(kRegroup, plan);
   const ColumnPlan& columns = planOf(*kernel);
   if (columns.fbgemmRules || inputs.size() != columns.sources.size()) return std::nullopt;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const ColumnSource& source = columns.sources[i];
-    if (!source.exactWidth || source.broadcast != Broadcast::None || inputs[i].dim() != 2) return std::nullopt;
+    if (!source.exactWidth || source.broadcast != Broadcast::None || inputs[i].dim() != 2)
+      return std::nullopt;
   }
   const std::vector<at::Tensor> tensors = inputs.vec();
   return RegroupFunction::apply(at::TensorList(tensors), plan);

@@ -10,6 +10,7 @@ struct RewrittenMethod {
 };
 
 // A new module of these methods, the constants, and a copy of each attribute that they still use.
-jit::Module assembleModule(const ModuleState& state, const ConstantPool& constants, const std::vector<RewrittenMethod>& methods);
+jit::Module assembleModule(const ModuleState& state, const ConstantPool& constants,
+                           const std::vector<RewrittenMethod>& methods);
 
 }  // namespace recfuse

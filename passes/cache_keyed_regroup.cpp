@@ -12,11 +12,14 @@ void cacheKeyedRegroup(PassContext& context) {
     Node* planner = keysPlannerOf(node);
     if (planner == nullptr) continue;
     if (!context.aliases.canMove(planner, node)) {
-      context.remarks.declined(node, "a regrouping stays: something is written between its plan and its use");
+      context.remarks.declined(
+          node, "a regrouping stays: something is written between its plan and its use");
       continue;
     }
-    const std::vector arguments{node->input(0), planner->input(1), planner->input(2), planner->input(3)};
-    context.aliases.replace(node->output(), Builder(node).op("recfuse::regroup_by_keys", arguments, node->output()->type()));
+    const std::vector arguments{node->input(0), planner->input(1), planner->input(2),
+                                planner->input(3)};
+    context.aliases.replace(node->output(), Builder(node).op("recfuse::regroup_by_keys", arguments,
+                                                             node->output()->type()));
     context.remarks.applied(node, "a regrouping by run-time keys now caches its plan");
     replaced.insert(replaced.end(), {planner, node});
   }

@@ -15,7 +15,8 @@ std::string describeTerms(const LinearSum& sum, const std::vector<std::string>& 
   return text;
 }
 
-std::string describeMeasure(const Measure& measure, const std::string& part, const std::vector<std::string>& earlier) {
+std::string describeMeasure(const Measure& measure, const std::string& part,
+                            const std::vector<std::string>& earlier) {
   switch (measure.kind) {
     case Measure::Kind::Rank: return part + ".dim()";
     case Measure::Kind::Numel: return part + ".numel()";
@@ -25,11 +26,13 @@ std::string describeMeasure(const Measure& measure, const std::string& part, con
     case Measure::Kind::Quotient: break;
   }
   const int64_t shift = measure.dividend.constant;
-  return fmt::format("(({}{}) // {})", describeTerms(measure.dividend, earlier), shift == 0 ? "" : fmt::format(" + {}", shift), measure.parameter);
+  return fmt::format("(({}{}) // {})", describeTerms(measure.dividend, earlier),
+                     shift == 0 ? "" : fmt::format(" + {}", shift), measure.parameter);
 }
 
 std::vector<std::string> describePart(const RequestPart& part) {
-  if (part.presence != Presence::Present) return {part.presence == Presence::Absent ? "absent" : "None"};
+  if (part.presence != Presence::Present)
+    return {part.presence == Presence::Absent ? "absent" : "None"};
   std::vector<std::string> dtypes;
   for (int code = 0; part.dtypes != kAnyDtype && code <= static_cast<int>(c10::kBFloat16); ++code) {
     const auto dtype = static_cast<c10::ScalarType>(code);
@@ -50,15 +53,22 @@ std::vector<std::string> describeGuard(const RequestPlan& plan, const c10::Funct
   if (plan.device != DeviceRule::Any) lines.emplace_back("the request is on the model's device");
   std::vector<std::string> parts(1);
   for (const RequestPart& part : c10::ArrayRef(plan.parts).slice(1)) {
-    const std::string step = part.key ? fmt::format("[{:?}]", *part.key) : fmt::format("[{}]", part.index);
-    parts.push_back(part.parent == 0 ? schema.arguments()[static_cast<size_t>(part.index) + 1].name() : parts[part.parent] + step);
+    const std::string step =
+        part.key ? fmt::format("[{:?}]", *part.key) : fmt::format("[{}]", part.index);
+    parts.push_back(part.parent == 0
+                        ? schema.arguments()[static_cast<size_t>(part.index) + 1].name()
+                        : parts[part.parent] + step);
     const std::vector<std::string> traits = describePart(part);
-    if (!traits.empty()) lines.push_back(fmt::format("{} is {}", parts.back(), fmt::join(traits, ", and ")));
+    if (!traits.empty())
+      lines.push_back(fmt::format("{} is {}", parts.back(), fmt::join(traits, ", and ")));
   }
   std::vector<std::string> measures;
-  for (const Measure& measure : plan.measures) measures.push_back(describeMeasure(measure, parts[measure.part], measures));
+  for (const Measure& measure : plan.measures)
+    measures.push_back(describeMeasure(measure, parts[measure.part], measures));
   for (const auto& [sum, relation] : plan.conditions) {
-    const char* sign = relation == Relation::Positive ? ">" : relation == Relation::Zero ? "==" : "!=";
+    const char* sign = relation == Relation::Positive ? ">"
+                       : relation == Relation::Zero   ? "=="
+                                                      : "!=";
     lines.push_back(fmt::format("{} {} {}", describeTerms(sum, measures), sign, -sum.constant));
   }
   return lines;

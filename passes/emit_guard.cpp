@@ -11,7 +11,12 @@ namespace {
 class StockGuard {
  public:
   StockGuard(const Assumptions::Guard& guard, Block* block)
-      : plan_(guard.plan), types_(guard.partTypes), graph_(*block->owningGraph()), block_(block), here_(block->return_node()), parts_(plan_.parts.size()) {}
+      : plan_(guard.plan),
+        types_(guard.partTypes),
+        graph_(*block->owningGraph()),
+        block_(block),
+        here_(block->return_node()),
+        parts_(plan_.parts.size()) {}
 
   Value* emit() {
     std::vector<size_t> depths(plan_.parts.size());
@@ -35,20 +40,28 @@ class StockGuard {
   }
 
  private:
-  Value* integer(const char* op, c10::ArrayRef<Value*> inputs) { return here_.op(op, inputs, c10::IntType::get()); }
-  Value* test(const char* op, c10::ArrayRef<Value*> inputs) { return here_.op(op, inputs, c10::BoolType::get()); }
-  Value* stepOf(const RequestPart& part) { return part.key ? here_.constant(*part.key) : here_.constant(part.index); }
+  Value* integer(const char* op, c10::ArrayRef<Value*> inputs) {
+    return here_.op(op, inputs, c10::IntType::get());
+  }
+  Value* test(const char* op, c10::ArrayRef<Value*> inputs) {
+    return here_.op(op, inputs, c10::BoolType::get());
+  }
+  Value* stepOf(const RequestPart& part) {
+    return part.key ? here_.constant(*part.key) : here_.constant(part.index);
+  }
 
   Value* allOfStage() {
     const std::vector<Value*> tests = std::exchange(tests_, {});
     if (tests.empty()) return here_.constant(true);
-    return tests.size() == 1 ? tests[0] : test("aten::all", here_.list(c10::BoolType::get(), tests));
+    return tests.size() == 1 ? tests[0]
+                             : test("aten::all", here_.list(c10::BoolType::get(), tests));
   }
 
   void endStage() {
     if (tests_.empty()) return;
     Value* failed = here_.constant(false);
-    Node* stage = stages_.emplace_back(here_.node("prim::If", allOfStage(), {c10::BoolType::get()}));
+    Node* stage =
+        stages_.emplace_back(here_.node("prim::If", allOfStage(), {c10::BoolType::get()}));
     block_ = stage->addBlock();
     stage->addBlock()->registerOutput(failed);
     here_ = Builder(block_->return_node());
@@ -57,7 +70,8 @@ class StockGuard {
   void checkExists(size_t /*index*/, const RequestPart& part) {
     Value* parent = parts_[part.parent];
     if (parent == nullptr || parent->type()->kind() == c10::TypeKind::TupleType) return;
-    Value* exists = part.key ? test("aten::__contains__", {parent, stepOf(part)}) : test("aten::gt", {integer("aten::len", parent), stepOf(part)});
+    Value* exists = part.key ? test("aten::__contains__", {parent, stepOf(part)})
+                             : test("aten::gt", {integer("aten::len", parent), stepOf(part)});
     tests_.push_back(part.presence == Presence::Absent ? test("aten::__not__", exists) : exists);
   }
 
@@ -68,16 +82,19 @@ class StockGuard {
       parts_[index] = graph_.inputs()[static_cast<size_t>(part.index) + 1];
     } else {
       const bool isTuple = parent->type()->kind() == c10::TypeKind::TupleType;
-      parts_[index] = here_.op(isTuple ? "prim::TupleIndex" : "aten::__getitem__", {parent, stepOf(part)}, types_[index]);
+      parts_[index] = here_.op(isTuple ? "prim::TupleIndex" : "aten::__getitem__",
+                               {parent, stepOf(part)}, types_[index]);
     }
     if (types_[index]->kind() != c10::TypeKind::OptionalType) return;
-    tests_.push_back(test(part.presence == Presence::None ? "aten::__is__" : "aten::__isnot__", {parts_[index], here_.constant(IValue())}));
+    tests_.push_back(test(part.presence == Presence::None ? "aten::__is__" : "aten::__isnot__",
+                          {parts_[index], here_.constant(IValue())}));
   }
 
   void narrow(size_t index, const RequestPart& part) {
     if (part.presence != Presence::Present) return;
     Value*& value = parts_[index];
-    if (const auto optional = value->type()->cast<c10::OptionalType>()) value = here_.op("prim::unchecked_cast", value, optional->getElementType());
+    if (const auto optional = value->type()->cast<c10::OptionalType>())
+      value = here_.op("prim::unchecked_cast", value, optional->getElementType());
     if (part.text) tests_.push_back(test("aten::eq", {value, here_.constant(*part.text)}));
     if (part.contiguous) tests_.push_back(test("aten::is_contiguous", value));
     if (part.dtypes == kAnyDtype) return;
@@ -86,27 +103,37 @@ class StockGuard {
       if ((part.dtypes & dtypeBit(static_cast<c10::ScalarType>(code))) != 0) codes.push_back(code);
     }
     Value* dtype = integer("prim::dtype", value);
-    tests_.push_back(codes.size() == 1 ? test("aten::eq", {dtype, here_.constant(codes[0])}) : test("aten::__contains__", {here_.integers(codes), dtype}));
+    tests_.push_back(codes.size() == 1
+                         ? test("aten::eq", {dtype, here_.constant(codes[0])})
+                         : test("aten::__contains__", {here_.integers(codes), dtype}));
   }
 
   void checkDevices() {
     if (plan_.device == DeviceRule::Any) return;
-    const auto deviceOf = [&](Value* tensor) { return here_.op("prim::device", tensor, c10::DeviceObjType::get()); };
-    Value* anchor = here_.op("aten::__getitem__", {ConstantPool::listIn(graph_), here_.constant(0)}, c10::TensorType::get());
+    const auto deviceOf = [&](Value* tensor) {
+      return here_.op("prim::device", tensor, c10::DeviceObjType::get());
+    };
+    Value* anchor = here_.op("aten::__getitem__", {ConstantPool::listIn(graph_), here_.constant(0)},
+                             c10::TensorType::get());
     const bool onCpu = plan_.device == DeviceRule::Cpu;
     tests_.push_back(test(onCpu ? "prim::is_cpu" : "prim::is_cuda", anchor));
     Value* device = onCpu ? nullptr : deviceOf(anchor);
     for (Value* part : parts_) {
-      if (part != nullptr && isTensor(part)) tests_.push_back(onCpu ? test("prim::is_cpu", part) : test("aten::eq", {deviceOf(part), device}));
+      if (part != nullptr && isTensor(part))
+        tests_.push_back(onCpu ? test("prim::is_cpu", part)
+                               : test("aten::eq", {deviceOf(part), device}));
     }
   }
 
   Value* sumOf(const LinearSum& sum) {
     std::vector<Value*> terms;
     for (const auto& [measure, coefficient] : sum.terms) {
-      terms.push_back(coefficient == 1 ? measures_[measure] : integer("aten::mul", {measures_[measure], here_.constant(coefficient)}));
+      terms.push_back(coefficient == 1 ? measures_[measure]
+                                       : integer("aten::mul", {measures_[measure],
+                                                               here_.constant(coefficient)}));
     }
-    return terms.size() == 1 ? terms[0] : integer("aten::sum", here_.list(c10::IntType::get(), terms));
+    return terms.size() == 1 ? terms[0]
+                             : integer("aten::sum", here_.list(c10::IntType::get(), terms));
   }
 
   Value* measureOf(const Measure& measure) {
@@ -114,24 +141,29 @@ class StockGuard {
     switch (measure.kind) {
       case Measure::Kind::Rank: return integer("aten::dim", part);
       case Measure::Kind::Numel: return integer("aten::numel", part);
-      case Measure::Kind::Size: return integer("aten::size", {part, here_.constant(measure.parameter)});
+      case Measure::Kind::Size:
+        return integer("aten::size", {part, here_.constant(measure.parameter)});
       case Measure::Kind::Length: return integer("aten::len", part);
       case Measure::Kind::Scalar: return isInt(part) ? part : integer("aten::Int", part);
       case Measure::Kind::Quotient: break;
     }
-    Value* dividend = integer("aten::add", {sumOf(measure.dividend), here_.constant(measure.dividend.constant)});
+    Value* dividend =
+        integer("aten::add", {sumOf(measure.dividend), here_.constant(measure.dividend.constant)});
     return integer("aten::floordiv", {dividend, here_.constant(measure.parameter)});
   }
 
   void checkConditions() {
     for (const Measure& measure : plan_.measures) {
       if (measure.kind != Measure::Kind::Size) continue;
-      tests_.push_back(test("aten::gt", {integer("aten::dim", parts_[measure.part]), here_.constant(measure.parameter)}));
+      tests_.push_back(test("aten::gt", {integer("aten::dim", parts_[measure.part]),
+                                         here_.constant(measure.parameter)}));
     }
     endStage();
     for (const Measure& measure : plan_.measures) measures_.push_back(measureOf(measure));
     for (const auto& [sum, relation] : plan_.conditions) {
-      const char* op = relation == Relation::Positive ? "aten::gt" : relation == Relation::Zero ? "aten::eq" : "aten::ne";
+      const char* op = relation == Relation::Positive ? "aten::gt"
+                       : relation == Relation::Zero   ? "aten::eq"
+                                                      : "aten::ne";
       tests_.push_back(test(op, {sumOf(sum), here_.constant(-sum.constant)}));
     }
   }
@@ -156,7 +188,9 @@ Value* emitGuard(const Assumptions::Guard& guard, Block* block, bool stockOps) {
   const auto inputs = graph.inputs().slice(1);
   const auto types = c10::fmap(inputs, [](const Value* input) { return input->type(); });
   Value* arguments = here.op("prim::TupleConstruct", inputs, c10::TupleType::create(types));
-  return here.op("recfuse::request_matches", {here.constant(encodePlan(guard.plan)), ConstantPool::listIn(graph), arguments}, c10::BoolType::get());
+  return here.op("recfuse::request_matches",
+                 {here.constant(encodePlan(guard.plan)), ConstantPool::listIn(graph), arguments},
+                 c10::BoolType::get());
 }
 
 }  // namespace recfuse

@@ -10,7 +10,9 @@ namespace {
 // Its width and dtype, if the piece is a matrix out of a lookup.
 std::optional<std::pair<int64_t, c10::ScalarType>> describeLookup(Value* piece, Facts& facts) {
   Node* lookup = lookupBehind(piece);
-  if (lookup == nullptr || (isOp(lookup, "aten::embedding") && !facts.assumeRank(lookup->input(1), 1))) return std::nullopt;
+  if (lookup == nullptr ||
+      (isOp(lookup, "aten::embedding") && !facts.assumeRank(lookup->input(1), 1)))
+    return std::nullopt;
   const auto width = facts.settledSize(piece, 1);
   const auto dtype = facts.knownDtype(piece);
   return width > 0 && dtype ? std::optional(std::pair(*width, *dtype)) : std::nullopt;
@@ -22,10 +24,16 @@ Value* catColumns(const Builder& here, c10::ArrayRef<Value*> pieces) {
 
 void respellStack(Node* stack, c10::ArrayRef<Value*> pieces, PassContext& context) {
   const auto first = describeLookup(pieces[0], context.facts);
-  if (!first || !std::ranges::all_of(pieces, [&](Value* piece) { return describeLookup(piece, context.facts) == first; })) return;
+  if (!first || !std::ranges::all_of(pieces, [&](Value* piece) {
+        return describeLookup(piece, context.facts) == first;
+      }))
+    return;
   const Builder here(stack);
   Value* flat = catColumns(here, pieces);
-  context.aliases.replace(stack->output(), here.op("aten::view", {flat, here.integers({-1, std::ssize(pieces), first->first})}, c10::TensorType::get()));
+  context.aliases.replace(
+      stack->output(),
+      here.op("aten::view", {flat, here.integers({-1, std::ssize(pieces), first->first})},
+              c10::TensorType::get()));
   context.remarks.applied(stack, "respelled a stack of {} lookups as a cat", pieces.size());
   destroyUnused({stack});
 }
@@ -37,7 +45,9 @@ void respellCat(Node* cat, c10::ArrayRef<Value*> pieces, PassContext& context) {
   };
   // With every width known, the whole cat is fused as it is.
   if (std::ranges::none_of(pieces, [&](Value* piece) { return dtypeOf(piece).has_value(); }) ||
-      std::ranges::all_of(pieces, [&](Value* piece) { return dtypeOf(piece) || context.facts.settledSize(piece, 1); })) {
+      std::ranges::all_of(pieces, [&](Value* piece) {
+        return dtypeOf(piece) || context.facts.settledSize(piece, 1);
+      })) {
     return;
   }
   const Builder here(cat);
@@ -45,7 +55,8 @@ void respellCat(Node* cat, c10::ArrayRef<Value*> pieces, PassContext& context) {
   for (size_t begin = 0, end = 1; begin < pieces.size(); begin = end++) {
     const auto dtype = dtypeOf(pieces[begin]);
     while (dtype && end < pieces.size() && dtypeOf(pieces[end]) == dtype) ++end;
-    shorter.push_back(end - begin == 1 ? pieces[begin] : catColumns(here, pieces.slice(begin, end - begin)));
+    shorter.push_back(end - begin == 1 ? pieces[begin]
+                                       : catColumns(here, pieces.slice(begin, end - begin)));
   }
   if (shorter.size() == pieces.size()) return;
   Node* list = cat->input(0)->node();

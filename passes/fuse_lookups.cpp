@@ -19,27 +19,35 @@ struct Bags {
 std::optional<std::string> obstacleTo(Node* lookup, Node* regroup, PassContext& context) {
   const auto table = constantTensor(lookup->input(0));
   if (!table) return "its table is not a constant";
-  if (table->dim() != 2 || table->stride(1) != 1 || table->size(1) == 0 || !isKernelFloat(table->scalar_type())) {
+  if (table->dim() != 2 || table->stride(1) != 1 || table->size(1) == 0 ||
+      !isKernelFloat(table->scalar_type())) {
     return "its table is not a float32, float16 or bfloat16 matrix of dense rows";
   }
   if (onlyUser(lookup->output(0)) != regroup->input(1)->node()) return "its result has other users";
-  if (!context.aliases.canMove(lookup, regroup)) return "something is written between it and its cat";
+  if (!context.aliases.canMove(lookup, regroup))
+    return "something is written between it and its cat";
   if (isOp(lookup, "aten::embedding")) {
-    return context.facts.assumeRank(lookup->input(1), 1) ? std::nullopt : std::optional("its ids are not known to be 1-D");
+    return context.facts.assumeRank(lookup->input(1), 1)
+               ? std::nullopt
+               : std::optional("its ids are not known to be 1-D");
   }
   const auto mode = constantInt(argument(lookup, "mode"));
   const Value* weights = argument(lookup, "per_sample_weights");
   if (mode != 0 && mode != 1) return "it pools by neither sum nor mean";
   if (isGiven(argument(lookup, "padding_idx"))) return "it has a padding_idx";
-  if (std::ranges::any_of(lookup->outputs().slice(1), &Value::hasUses)) return "one of its extra outputs is used";
-  if (!constantBool(argument(lookup, "include_last_offset"))) return "include_last_offset is not a constant";
-  if (isGiven(weights) && (!isTensor(weights) || mode != 0)) return "its weights may be None, or come with a mean";
+  if (std::ranges::any_of(lookup->outputs().slice(1), &Value::hasUses))
+    return "one of its extra outputs is used";
+  if (!constantBool(argument(lookup, "include_last_offset")))
+    return "include_last_offset is not a constant";
+  if (isGiven(weights) && (!isTensor(weights) || mode != 0))
+    return "its weights may be None, or come with a mean";
   return std::nullopt;
 }
 
 class LookupFuser {
  public:
-  LookupFuser(PassContext& context, Node* regroup, std::vector<Node*>& replaced, std::unordered_set<Node*>& explained)
+  LookupFuser(PassContext& context, Node* regroup, std::vector<Node*>& replaced,
+              std::unordered_set<Node*>& explained)
       : context_(context), regroup_(regroup), replaced_(replaced), explained_(explained) {}
 
   void run() {
@@ -50,7 +58,8 @@ class LookupFuser {
     std::vector<size_t> order;
     std::vector<size_t> others;
     for (size_t i = 0; i < sources.size(); ++i) {
-      (columns.sources[i].broadcast == Broadcast::None && addFeature(sources[i]) ? order : others).push_back(i);
+      (columns.sources[i].broadcast == Broadcast::None && addFeature(sources[i]) ? order : others)
+          .push_back(i);
     }
     // Under FBGEMM's rules the first source sets the rows, and must stay first.
     if (order.empty() || (columns.fbgemmRules && order[0] != 0)) return;
@@ -60,9 +69,13 @@ class LookupFuser {
 
     Value* tables = ConstantPool::listIn(context_.graph);
     const Builder here(regroup_);
-    const auto results = here.fused("pooled_lookup", encodePlan(plan_), {tables, here.tensors(inputs_), regroup_->input(2)}, regroup_->outputs().size());
-    for (size_t i = 0; i < results.size(); ++i) context_.aliases.replace(regroup_->output(i), results[i]);
-    context_.remarks.applied(regroup_, "fused {} lookups and {} scans into {} outputs", plan_.features.size(), scans_, results.size());
+    const auto results =
+        here.fused("pooled_lookup", encodePlan(plan_),
+                   {tables, here.tensors(inputs_), regroup_->input(2)}, regroup_->outputs().size());
+    for (size_t i = 0; i < results.size(); ++i)
+      context_.aliases.replace(regroup_->output(i), results[i]);
+    context_.remarks.applied(regroup_, "fused {} lookups and {} scans into {} outputs",
+                             plan_.features.size(), scans_, results.size());
     replaced_.insert(replaced_.end(), absorbed_.begin(), absorbed_.end());
     replaced_.push_back(regroup_);
     explained_.insert(absorbed_.begin(), absorbed_.end());
@@ -86,49 +99,59 @@ class LookupFuser {
     Node* lookup = source->node();
     if (lookupBehind(source) != lookup) return false;
     if (const auto obstacle = obstacleTo(lookup, regroup_, context_)) {
-      if (explained_.insert(lookup).second) context_.remarks.declined(lookup, "a lookup stays: {}", *obstacle);
+      if (explained_.insert(lookup).second)
+        context_.remarks.declined(lookup, "a lookup stays: {}", *obstacle);
       return false;
     }
     const Bags bags = bagsOf(lookup);
     PlanWriter spelling;
     bags.spec.scan.write(spelling.choice(bags.spec.bounds).count(bags.spec.packedKeys));
-    const auto [found, added] = bagIndices_.try_emplace({spelling.str(), bags.inputs}, plan_.bags.size());
+    const auto [found, added] =
+        bagIndices_.try_emplace({spelling.str(), bags.inputs}, plan_.bags.size());
     if (added) {
       plan_.bags.push_back(bags.spec);
       inputs_.insert(inputs_.end(), bags.inputs.begin(), bags.inputs.end());
       scans_ += bags.spec.bounds == Bounds::Lengths ? 1 : 0;
     }
     const at::Tensor table = lookup->input(0)->node()->t(c10::attr::value);
-    plan_.features.push_back({found->second, bags.key, context_.constants.indexOf(table), constantInt(argument(lookup, "mode")) == 1,
-                              bags.spec.weighted, featureName(lookup->input(1), table)});
+    plan_.features.push_back({found->second, bags.key, context_.constants.indexOf(table),
+                              constantInt(argument(lookup, "mode")) == 1, bags.spec.weighted,
+                              featureName(lookup->input(1), table)});
     absorbed_.push_back(lookup);
     return true;
   }
 
   std::string featureName(const Value* ids, const at::Tensor& table) const {
-    const auto key = ids->node()->kind() == c10::aten::__getitem__ ? constantString(ids->node()->input(1)) : std::nullopt;
+    const auto key = ids->node()->kind() == c10::aten::__getitem__
+                         ? constantString(ids->node()->input(1))
+                         : std::nullopt;
     const std::string name = key.value_or(context_.state.nameOfTensor(table));
     return name.empty() ? fmt::format("#{}", plan_.features.size()) : name;
   }
 
   // The node's result is made at the regrouping instead.
   bool canAbsorb(Node* node) const {
-    return context_.aliases.canMove(node, regroup_) && context_.aliases.isUnchangedBetween(node->output(0), node, regroup_);
+    return context_.aliases.canMove(node, regroup_) &&
+           context_.aliases.isUnchangedBetween(node->output(0), node, regroup_);
   }
 
   std::optional<ScanMatch> scanBehind(Value* offsets) {
-    return isOp(offsets->node(), "recfuse::offsets_1") && canAbsorb(offsets->node()) ? matchScan(offsets->node(), context_) : std::nullopt;
+    return isOp(offsets->node(), "recfuse::offsets_1") && canAbsorb(offsets->node())
+               ? matchScan(offsets->node(), context_)
+               : std::nullopt;
   }
 
   Bags bagsOf(Node* lookup) {
     if (isOp(lookup, "aten::embedding")) return {{.bounds = Bounds::OnePerBag}, {lookup->input(1)}};
     const bool hasLast = constantBool(argument(lookup, "include_last_offset")) == true;
     Value* weights = argument(lookup, "per_sample_weights");
-    Bags bags{{.bounds = hasLast ? Bounds::Offsets : Bounds::Starts, .weighted = isGiven(weights)}, {lookup->input(1), lookup->input(2)}};
+    Bags bags{{.bounds = hasLast ? Bounds::Offsets : Bounds::Starts, .weighted = isGiven(weights)},
+              {lookup->input(1), lookup->input(2)}};
     if (bags.spec.weighted) bags.inputs.push_back(weights);
     if (auto packed = hasLast ? packedBags(bags) : std::nullopt) return *packed;
     const auto scan = scanBehind(bags.inputs[1]);
-    if (scan && scan->offsets == bags.inputs[1] && scan->spec.kind == (hasLast ? ScanKind::Complete : ScanKind::Exclusive)) {
+    if (scan && scan->offsets == bags.inputs[1] &&
+        scan->spec.kind == (hasLast ? ScanKind::Complete : ScanKind::Exclusive)) {
       bags.spec.bounds = Bounds::Lengths;
       bags.spec.scan = scan->spec;
       bags.inputs[1] = scan->lengths;
@@ -137,26 +160,31 @@ class LookupFuser {
     return bags;
   }
 
-  // Key k of a jagged tensor: values.split(lengths.sum(1).tolist())[k] and scan(lengths).unbind()[k].
+  // Key k of a jagged tensor: values.split(lengths.sum(1).tolist())[k] and
+  // scan(lengths).unbind()[k].
   std::optional<Bags> packedBags(Bags bags) {
     Value* offsets = bags.inputs[1];
     Node* unbind = unpackedFrom(offsets);
-    if (unbind == nullptr || !isOp(unbind, "aten::unbind") || constantInt(unbind->input(1)) != 0) return std::nullopt;
+    if (unbind == nullptr || !isOp(unbind, "aten::unbind") || constantInt(unbind->input(1)) != 0)
+      return std::nullopt;
     const auto scan = scanBehind(unbind->input(0));
-    if (!scan || scan->offsets != unbind->input(0) || scan->spec.kind != ScanKind::Complete) return std::nullopt;
+    if (!scan || scan->offsets != unbind->input(0) || scan->spec.kind != ScanKind::Complete)
+      return std::nullopt;
     bags.key = offsets->offset();
-    bags.spec = {Bounds::Lengths, scan->spec, offsets->node()->outputs().size(), bags.spec.weighted};
+    bags.spec = {Bounds::Lengths, scan->spec, offsets->node()->outputs().size(),
+                 bags.spec.weighted};
     std::vector<Node*> nodes = scan->nodes;
     nodes.insert(nodes.end(), {unbind, offsets->node()});
     for (size_t i = 0; i < bags.inputs.size(); i += 2) {
       Value* piece = bags.inputs[i];
       Node* split = unpackedFrom(piece);
-      if (split == nullptr || !isSplit(split) || constantInt(split->input(2)) != 0 || piece->offset() != bags.key ||
-          piece->node()->outputs().size() != bags.spec.packedKeys) {
+      if (split == nullptr || !isSplit(split) || constantInt(split->input(2)) != 0 ||
+          piece->offset() != bags.key || piece->node()->outputs().size() != bags.spec.packedKeys) {
         return std::nullopt;
       }
       Value* matrix = summedMatrixOf(split->input(1), context_.facts);
-      if (matrix == nullptr || !areSameMatrix(matrix, scan->lengths, context_.facts)) return std::nullopt;
+      if (matrix == nullptr || !areSameMatrix(matrix, scan->lengths, context_.facts))
+        return std::nullopt;
       Node* tolist = split->input(1)->node();
       if (!canAbsorb(split) || !canAbsorb(tolist->input(0)->node())) return std::nullopt;
       nodes.insert(nodes.end(), {tolist->input(0)->node(), tolist, split, piece->node()});
@@ -185,11 +213,15 @@ void fuseLookups(PassContext& context) {
   std::vector<Node*> replaced;
   std::unordered_set<Node*> explained;
   for (Node* node : nodes) {
-    if (isOp(node, fixedOpName("regroup", node->outputs().size()))) LookupFuser(context, node, replaced, explained).run();
+    if (isOp(node, fixedOpName("regroup", node->outputs().size())))
+      LookupFuser(context, node, replaced, explained).run();
   }
   for (Node* node : nodes) {
-    if (!node->outputs().empty() && lookupBehind(node->output(0)) == node && !explained.contains(node)) {
-      context.remarks.declined(node, "a lookup stays: its result does not go straight into a cat, stack or regrouping of columns");
+    if (!node->outputs().empty() && lookupBehind(node->output(0)) == node &&
+        !explained.contains(node)) {
+      context.remarks.declined(node,
+                               "a lookup stays: its result does not go straight into a cat, stack "
+                               "or regrouping of columns");
     }
   }
   destroyUnused(replaced);

@@ -10,9 +10,11 @@ void fuseOffsets(PassContext& context) {
     if (!match) continue;
     const Builder here(node);
     const std::string plan = encodePlan(OffsetsPlan{{match->spec}});
-    context.aliases.replace(match->offsets, here.fused("offsets", plan, {here.tensors(match->lengths)}, 1)[0]);
+    context.aliases.replace(match->offsets,
+                            here.fused("offsets", plan, {here.tensors(match->lengths)}, 1)[0]);
     replaced.insert(replaced.end(), match->nodes.begin(), match->nodes.end());
-    context.remarks.applied(node, "fused {}scan{}", match->spec.castBefore ? "cast + " : "", match->spec.castAfter ? " + cast" : "");
+    context.remarks.applied(node, "fused {}scan{}", match->spec.castBefore ? "cast + " : "",
+                            match->spec.castAfter ? " + cast" : "");
   }
   destroyUnused(replaced);
 }

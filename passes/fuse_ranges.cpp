@@ -11,12 +11,14 @@ void fuse(Node* gather, PassContext& context, std::vector<Node*>& replaced) {
   Value* ranges = gather->input(1);
   Value* maxLength = here.constant(IValue());
   if (Node* clip = ranges->node(); isOp(clip, "fb::clip_ranges")) {
-    if (context.aliases.canMove(clip, gather) && context.aliases.isUnchangedBetween(ranges, clip, gather)) {
+    if (context.aliases.canMove(clip, gather) &&
+        context.aliases.isUnchangedBetween(ranges, clip, gather)) {
       ranges = clip->input(0);
       maxLength = clip->input(1);
       replaced.push_back(clip);
     } else {
-      context.remarks.declined(clip, "a clip stays: something is written between it and its gather");
+      context.remarks.declined(clip,
+                               "a clip stays: something is written between it and its gather");
     }
   }
   RangesPlan plan;
@@ -31,11 +33,12 @@ void fuse(Node* gather, PassContext& context, std::vector<Node*>& replaced) {
     plan.lengthsCast = context.facts.settledCast(cast);
     if (plan.lengthsCast) old[1] = replaced.emplace_back(cast)->output();
   }
-  const auto results = here.fused("gather_ranges", encodePlan(plan), {gather->input(0), ranges, maxLength}, old.size());
+  const auto results = here.fused("gather_ranges", encodePlan(plan),
+                                  {gather->input(0), ranges, maxLength}, old.size());
   for (size_t i = 0; i < old.size(); ++i) context.aliases.replace(old[i], results[i]);
   replaced.push_back(gather);
-  context.remarks.applied(gather, "fused {}gather{}{}", isNone(maxLength) ? "" : "clip + ", plan.lengthsCast ? " + cast" : "",
-                          plan.offsets ? " + scan" : "");
+  context.remarks.applied(gather, "fused {}gather{}{}", isNone(maxLength) ? "" : "clip + ",
+                          plan.lengthsCast ? " + cast" : "", plan.offsets ? " + scan" : "");
 }
 
 }  // namespace

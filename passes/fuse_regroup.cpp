@@ -12,12 +12,15 @@ namespace recfuse {
 namespace {
 
 // Whether nothing but `reader` sees the value.
-bool feedsOnly(const Value* value, const Regrouping& reader, std::unordered_set<const Node*>& seen) {
+bool feedsOnly(const Value* value, const Regrouping& reader,
+               std::unordered_set<const Node*>& seen) {
   if (std::ranges::count(reader.results, value) > 0) return true;
   return std::ranges::all_of(value->uses(), [&](const jit::Use& use) {
     if (!reader.absorbed.contains(use.user)) return false;
     return !seen.insert(use.user).second ||
-           std::ranges::all_of(use.user->outputs(), [&](const Value* output) { return feedsOnly(output, reader, seen); });
+           std::ranges::all_of(use.user->outputs(), [&](const Value* output) {
+             return feedsOnly(output, reader, seen);
+           });
   });
 }
 
@@ -28,7 +31,8 @@ bool feedsOnly(const Value* value, const Regrouping& reader) {
 
 class RegroupFuser {
  public:
-  explicit RegroupFuser(PassContext& context) : context_(context), facts_(context.facts), aliases_(context.aliases) {}
+  explicit RegroupFuser(PassContext& context)
+      : context_(context), facts_(context.facts), aliases_(context.aliases) {}
 
   void run() {
     for (Node* node : allNodes(context_.graph.block())) {
@@ -57,7 +61,8 @@ class RegroupFuser {
         const auto sibling = firstReader.try_emplace(source.tensor, each).first->second;
         if (tried.insert(&*sibling).second && merge(*sibling, *each)) return all_.erase(each), true;
         const auto inner = maker.find(source.tensor);
-        if (inner != maker.end() && tried.insert(&*inner->second).second && compose(*each, *inner->second)) {
+        if (inner != maker.end() && tried.insert(&*inner->second).second &&
+            compose(*each, *inner->second)) {
           return all_.erase(inner->second), true;
         }
       }
@@ -68,25 +73,33 @@ class RegroupFuser {
 
   // After their casts.
   bool haveOneDtype(const std::vector<RegroupSource>& sources) {
-    const auto dtypeOf = [&](const RegroupSource& source) { return source.spec.cast ? source.spec.cast : facts_.settledDtype(source.tensor); };
+    const auto dtypeOf = [&](const RegroupSource& source) {
+      return source.spec.cast ? source.spec.cast : facts_.settledDtype(source.tensor);
+    };
     return std::ranges::all_of(sources, [&](const RegroupSource& source) {
-      if (!source.spec.cast && !sources[0].spec.cast) return facts_.haveSameDtype(source.tensor, sources[0].tensor);
+      if (!source.spec.cast && !sources[0].spec.cast)
+        return facts_.haveSameDtype(source.tensor, sources[0].tensor);
       return dtypeOf(source) == dtypeOf(sources[0]);
     });
   }
 
   bool canReadAt(const Regrouping& regrouping, Node* place) const {
     const auto exists = [&](const Value* value) {
-      return value == nullptr || value->node()->kind() == c10::prim::Param || value->node()->isBefore(place);
+      return value == nullptr || value->node()->kind() == c10::prim::Param ||
+             value->node()->isBefore(place);
     };
-    return aliases_.nothingVisibleBetween(regrouping.anchor, place) && std::ranges::all_of(regrouping.sources, [&](const RegroupSource& source) {
-             return exists(source.tensor) && exists(source.repeat) && aliases_.isUnchangedBetween(source.tensor, regrouping.anchor, place);
+    return aliases_.nothingVisibleBetween(regrouping.anchor, place) &&
+           std::ranges::all_of(regrouping.sources, [&](const RegroupSource& source) {
+             return exists(source.tensor) && exists(source.repeat) &&
+                    aliases_.isUnchangedBetween(source.tensor, regrouping.anchor, place);
            });
   }
 
   // The two share a source, so all their sources must have the same rows in any case.
   bool merge(Regrouping& first, const Regrouping& second) {
-    if (first.fbgemmRules || second.fbgemmRules || first.results.size() + second.results.size() > kMaxFixedOutputs) return false;
+    if (first.fbgemmRules || second.fbgemmRules ||
+        first.results.size() + second.results.size() > kMaxFixedOutputs)
+      return false;
     const bool firstCanWait = std::ranges::all_of(first.results, [&](const Value* result) {
       return std::ranges::all_of(result->uses(), [&](const jit::Use& use) {
         return use.user->isAfter(second.anchor) && !isAbsorbed(use.user);
@@ -104,7 +117,8 @@ class RegroupFuser {
       indices.push_back(*index);
     }
     // The dtype of each output is promoted over all the sources.
-    const bool sameSources = merged.sources.size() == first.sources.size() && merged.sources.size() == second.sources.size();
+    const bool sameSources = merged.sources.size() == first.sources.size() &&
+                             merged.sources.size() == second.sources.size();
     if (!sameSources && !haveOneDtype(merged.sources)) return false;
     for (ColumnOutput output : second.outputs) {
       for (ColumnRun& run : output) run.source = indices[run.source];
@@ -117,39 +131,50 @@ class RegroupFuser {
   }
 
   bool isAbsorbed(Node* node) const {
-    return std::ranges::any_of(all_, [&](const Regrouping& each) { return each.absorbed.contains(node); });
+    return std::ranges::any_of(
+        all_, [&](const Regrouping& each) { return each.absorbed.contains(node); });
   }
 
   bool isResult(const Value* value) const {
-    return std::ranges::any_of(all_, [&](const Regrouping& each) { return std::ranges::count(each.results, value) > 0; });
+    return std::ranges::any_of(
+        all_, [&](const Regrouping& each) { return std::ranges::count(each.results, value) > 0; });
   }
 
   bool isSource(const Value* value) const {
-    return std::ranges::any_of(all_, [&](const Regrouping& each) { return std::ranges::count(each.sources, value, &RegroupSource::tensor) > 0; });
+    return std::ranges::any_of(all_, [&](const Regrouping& each) {
+      return std::ranges::count(each.sources, value, &RegroupSource::tensor) > 0;
+    });
   }
 
   // Makes `outer` read the sources of `inner`, whose results nothing else needs.
   bool compose(Regrouping& outer, const Regrouping& inner) {
-    const auto isInner = [&](const RegroupSource& source) { return std::ranges::count(inner.results, source.tensor) > 0; };
+    const auto isInner = [&](const RegroupSource& source) {
+      return std::ranges::count(inner.results, source.tensor) > 0;
+    };
     if (outer.fbgemmRules || inner.fbgemmRules || !canReadAt(inner, outer.anchor) ||
-        !std::ranges::all_of(inner.results, [&](const Value* result) { return feedsOnly(result, outer); })) {
+        !std::ranges::all_of(inner.results,
+                             [&](const Value* result) { return feedsOnly(result, outer); })) {
       return false;
     }
     // Promoting in two steps may round twice.
     const bool promotesNothing = haveOneDtype(inner.sources);
-    const auto isPlainInner = [&](const RegroupSource& source) { return isInner(source) && !source.spec.cast; };
+    const auto isPlainInner = [&](const RegroupSource& source) {
+      return isInner(source) && !source.spec.cast;
+    };
     if (!promotesNothing && !std::ranges::all_of(outer.sources, isPlainInner)) return false;
 
     Regrouping composed;
     std::vector<ColumnSlicer> slicers;
     for (const RegroupSource& source : outer.sources) {
-      const auto columns = isInner(source) ? addInner(composed, inner, source) : addWhole(composed, source);
+      const auto columns =
+          isInner(source) ? addInner(composed, inner, source) : addWhole(composed, source);
       if (!columns) return false;
       slicers.emplace_back(*columns);
     }
     for (const ColumnOutput& output : outer.outputs) {
       ColumnOutput& to = composed.outputs.emplace_back();
-      for (const ColumnRun& run : output) slicers[run.source].appendWindow(to, run.column, run.width);
+      for (const ColumnRun& run : output)
+        slicers[run.source].appendWindow(to, run.column, run.width);
     }
     composed.results = outer.results;
     composed.anchor = outer.anchor;
@@ -164,17 +189,23 @@ class RegroupFuser {
     return index ? std::optional(ColumnOutput{{*index, 0, source.spec.width}}) : std::nullopt;
   }
 
-  // The columns of the inner result that `read` stands for. All of the inner sources are added, even
-  // unused ones, since their rows were checked.
-  static std::optional<ColumnOutput> addInner(Regrouping& to, const Regrouping& inner, const RegroupSource& read) {
-    ColumnOutput columns = inner.outputs[static_cast<size_t>(std::ranges::find(inner.results, read.tensor) - inner.results.begin())];
-    const bool fits = read.spec.exactWidth ? widthOf(columns) == read.spec.width : widthOf(columns) >= read.spec.width;
+  // The columns of the inner result that `read` stands for. All of the inner sources are added,
+  // even unused ones, since their rows were checked.
+  static std::optional<ColumnOutput> addInner(Regrouping& to, const Regrouping& inner,
+                                              const RegroupSource& read) {
+    ColumnOutput columns = inner.outputs[static_cast<size_t>(
+        std::ranges::find(inner.results, read.tensor) - inner.results.begin())];
+    const bool fits = read.spec.exactWidth ? widthOf(columns) == read.spec.width
+                                           : widthOf(columns) >= read.spec.width;
     if (!fits || read.spec.broadcast != Broadcast::None) return std::nullopt;
     std::vector<size_t> indices;
     for (RegroupSource source : inner.sources) {
       // Widening a lookup's halves to float32 rounds nothing, so a second cast may replace it.
-      const auto table = lookupBehind(source.tensor) != nullptr ? constantTensor(source.tensor->node()->input(0)) : std::nullopt;
-      const bool widens = source.spec.cast == c10::kFloat && table && isKernelFloat(table->scalar_type());
+      const auto table = lookupBehind(source.tensor) != nullptr
+                             ? constantTensor(source.tensor->node()->input(0))
+                             : std::nullopt;
+      const bool widens =
+          source.spec.cast == c10::kFloat && table && isKernelFloat(table->scalar_type());
       if (read.spec.cast && source.spec.cast && !widens) return std::nullopt;
       if (read.spec.cast) source.spec.cast = read.spec.cast;
       const auto index = to.addSource(source);
@@ -187,7 +218,8 @@ class RegroupFuser {
 
   Node* soleReader(const Regrouping& regrouping, Value* result) const {
     Node* user = onlyUser(result);
-    const bool isFree = user != nullptr && user->input(0) == result && user->owningBlock() == regrouping.anchor->owningBlock();
+    const bool isFree = user != nullptr && user->input(0) == result &&
+                        user->owningBlock() == regrouping.anchor->owningBlock();
     return isFree && !isSource(result) ? user : nullptr;
   }
 
@@ -201,23 +233,32 @@ class RegroupFuser {
       dtype = each;
     }
     regrouping.cast = dtype;
-    for (Value*& result : regrouping.results) result = (*regrouping.absorbed.insert(onlyUser(result)).first)->output();
+    for (Value*& result : regrouping.results)
+      result = (*regrouping.absorbed.insert(onlyUser(result)).first)->output();
   }
 
-  // The pieces stop being views of one tensor, which only a write or a look at the strides can tell.
+  // The pieces stop being views of one tensor, which only a write or a look at the strides can
+  // tell.
   void takeSplits(Regrouping& regrouping) {
     for (size_t i = regrouping.results.size(); i-- > 0;) {
       Value* result = regrouping.results[i];
       Node* split = soleReader(regrouping, result);
-      if (split == nullptr || (!isSplit(split) && !isOp(split, "aten::chunk")) || !isColumns(result, split->input(2), facts_)) continue;
+      if (split == nullptr || (!isSplit(split) && !isOp(split, "aten::chunk")) ||
+          !isColumns(result, split->input(2), facts_))
+        continue;
       const int64_t width = widthOf(regrouping.outputs[i]);
       const auto widths = splitWidths(split, width, facts_);
       Node* unpack = onlyUser(split->output());
-      if (!widths || std::reduce(widths->begin(), widths->end()) != width || unpack == nullptr || unpack->kind() != c10::prim::ListUnpack ||
-          unpack->outputs().size() != widths->size() || regrouping.results.size() + widths->size() - 1 > kMaxFixedOutputs) {
-        context_.remarks.declined(split, "a split stays after its regrouping: its widths are not constant, do not fit, or are too many");
+      if (!widths || std::reduce(widths->begin(), widths->end()) != width || unpack == nullptr ||
+          unpack->kind() != c10::prim::ListUnpack || unpack->outputs().size() != widths->size() ||
+          regrouping.results.size() + widths->size() - 1 > kMaxFixedOutputs) {
+        context_.remarks.declined(split,
+                                  "a split stays after its regrouping: its widths are not "
+                                  "constant, do not fit, or are too many");
       } else if (aliases_.isWritten(result) || aliases_.layoutIsRead(result)) {
-        context_.remarks.declined(split, "a split stays after its regrouping: a piece is written to, or its strides are read");
+        context_.remarks.declined(
+            split,
+            "a split stays after its regrouping: a piece is written to, or its strides are read");
       } else {
         replaceByPieces(regrouping, i, *widths, unpack);
         regrouping.absorbed.insert({split, unpack});
@@ -225,7 +266,8 @@ class RegroupFuser {
     }
   }
 
-  static void replaceByPieces(Regrouping& regrouping, size_t index, const std::vector<int64_t>& widths, Node* unpack) {
+  static void replaceByPieces(Regrouping& regrouping, size_t index,
+                              const std::vector<int64_t>& widths, Node* unpack) {
     const ColumnSlicer slicer(regrouping.outputs[index]);
     regrouping.outputs.erase(regrouping.outputs.begin() + static_cast<int64_t>(index));
     regrouping.results.erase(regrouping.results.begin() + static_cast<int64_t>(index));
@@ -239,16 +281,24 @@ class RegroupFuser {
 
   // The sources that the results equal, if each may simply be used in its place.
   std::optional<std::vector<Value*>> identityOf(const Regrouping& regrouping) {
-    if (regrouping.cast || regrouping.fbgemmRules || regrouping.sources.size() != regrouping.results.size()) return std::nullopt;
+    if (regrouping.cast || regrouping.fbgemmRules ||
+        regrouping.sources.size() != regrouping.results.size())
+      return std::nullopt;
     std::vector<Value*> sources;
     for (const ColumnOutput& output : regrouping.outputs) {
       if (output.size() != 1) return std::nullopt;
       const auto& [tensor, spec, repeat] = regrouping.sources[output[0].source];
       Value* result = regrouping.results[sources.size()];
-      const bool same = !spec.cast && repeat == nullptr && std::ranges::count(sources, tensor) == 0 && facts_.shape(tensor).knownRank() == 2 &&
-                        facts_.settledSize(tensor, 1) == output[0].width && spec.width == output[0].width && facts_.isContiguous(tensor);
-      const bool unnoticed = !aliases_.isWritten(tensor) && !aliases_.isWritten(result) && !aliases_.layoutIsRead(result) &&
-                             !(aliases_.escapes(result) && (aliases_.escapes(tensor) || !feedsOnly(tensor, regrouping) || constantTensor(tensor)));
+      const bool same = !spec.cast && repeat == nullptr &&
+                        std::ranges::count(sources, tensor) == 0 &&
+                        facts_.shape(tensor).knownRank() == 2 &&
+                        facts_.settledSize(tensor, 1) == output[0].width &&
+                        spec.width == output[0].width && facts_.isContiguous(tensor);
+      const bool unnoticed =
+          !aliases_.isWritten(tensor) && !aliases_.isWritten(result) &&
+          !aliases_.layoutIsRead(result) &&
+          !(aliases_.escapes(result) &&
+            (aliases_.escapes(tensor) || !feedsOnly(tensor, regrouping) || constantTensor(tensor)));
       if (!same || !unnoticed) return std::nullopt;
       sources.push_back(tensor);
     }
@@ -259,8 +309,9 @@ class RegroupFuser {
   std::vector<Value*> partsOf(const RegroupSource& source, const Regrouping& regrouping) {
     Node* cat = source.tensor->node();
     const auto pieces = isCat(cat) ? listElements(cat->input(0)) : std::nullopt;
-    if (!pieces || pieces->size() < 2 || source.repeat != nullptr || isResult(source.tensor) || !feedsOnly(source.tensor, regrouping) ||
-        !aliases_.canMove(cat, regrouping.anchor) || facts_.dimension(source.tensor, cat->input(1)) != 1) {
+    if (!pieces || pieces->size() < 2 || source.repeat != nullptr || isResult(source.tensor) ||
+        !feedsOnly(source.tensor, regrouping) || !aliases_.canMove(cat, regrouping.anchor) ||
+        facts_.dimension(source.tensor, cat->input(1)) != 1) {
       return {source.tensor};
     }
     replaced_.push_back(cat);
@@ -268,21 +319,33 @@ class RegroupFuser {
   }
 
   void emit(const Regrouping& regrouping) {
-    const auto isBare = [](const Node* node) { return isCat(node) || node->kind() == c10::prim::ListConstruct; };
-    const auto isLookup = [](const RegroupSource& source) { return lookupBehind(source.tensor) != nullptr; };
-    const bool isOneCat = regrouping.absorbed.size() <= 2 && std::ranges::all_of(regrouping.absorbed, isBare);
+    const auto isBare = [](const Node* node) {
+      return isCat(node) || node->kind() == c10::prim::ListConstruct;
+    };
+    const auto isLookup = [](const RegroupSource& source) {
+      return lookupBehind(source.tensor) != nullptr;
+    };
+    const bool isOneCat =
+        regrouping.absorbed.size() <= 2 && std::ranges::all_of(regrouping.absorbed, isBare);
     if (isOneCat && std::ranges::none_of(regrouping.sources, isLookup)) return;
-    if (std::ranges::any_of(regrouping.outputs, [](const ColumnOutput& output) { return widthOf(output) > kMaxPlanValue; })) {
-      context_.remarks.declined(regrouping.anchor, "a regrouping stays: it has over {} columns", kMaxPlanValue);
+    if (std::ranges::any_of(regrouping.outputs, [](const ColumnOutput& output) {
+          return widthOf(output) > kMaxPlanValue;
+        })) {
+      context_.remarks.declined(regrouping.anchor, "a regrouping stays: it has over {} columns",
+                                kMaxPlanValue);
       return;
     }
     auto results = identityOf(regrouping);
-    if (results) context_.remarks.applied(regrouping.anchor, "removed a regrouping that changes nothing");
+    if (results)
+      context_.remarks.applied(regrouping.anchor, "removed a regrouping that changes nothing");
     if (!results) results = emitNode(regrouping);
-    for (size_t i = 0; i < results->size(); ++i) aliases_.replace(regrouping.results[i], (*results)[i]);
+    for (size_t i = 0; i < results->size(); ++i)
+      aliases_.replace(regrouping.results[i], (*results)[i]);
     for (Node* node : regrouping.absorbed) {
       // A check that lies before a visible effect must still be made there.
-      if (node->isAfter(regrouping.anchor) || aliases_.nothingVisibleBetween(node, regrouping.anchor)) replaced_.push_back(node);
+      if (node->isAfter(regrouping.anchor) ||
+          aliases_.nothingVisibleBetween(node, regrouping.anchor))
+        replaced_.push_back(node);
     }
   }
 
@@ -296,12 +359,15 @@ class RegroupFuser {
       inputs.insert(inputs.end(), parts.begin(), parts.end());
       if (source.repeat != nullptr) repeats.push_back(source.repeat);
     }
-    context_.remarks.applied(regrouping.anchor, "fused a regrouping of {} inputs into {} outputs{}", inputs.size(), plan.outputs.size(),
+    context_.remarks.applied(regrouping.anchor, "fused a regrouping of {} inputs into {} outputs{}",
+                             inputs.size(), plan.outputs.size(),
                              repeats.empty() ? "" : ", with a broadcast");
     const Builder here(regrouping.anchor);
-    return here.fused("regroup", encodePlan(plan),
-                      {here.tensors(inputs), repeats.empty() ? here.constant(IValue()) : here.list(c10::IntType::get(), repeats)},
-                      plan.outputs.size());
+    return here.fused(
+        "regroup", encodePlan(plan),
+        {here.tensors(inputs),
+         repeats.empty() ? here.constant(IValue()) : here.list(c10::IntType::get(), repeats)},
+        plan.outputs.size());
   }
 
   PassContext& context_;

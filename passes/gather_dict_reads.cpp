@@ -11,12 +11,15 @@ void gatherDictReads(PassContext& context) {
   std::vector<Node*> replaced;
   for (Node* list : allNodes(context.graph.block())) {
     const auto items = list->outputs().size() == 1 ? listElements(list->output()) : std::nullopt;
-    if (!items || items->size() < kMinReads || *list->output()->type() != *c10::ListType::ofTensors()) continue;
+    if (!items || items->size() < kMinReads ||
+        *list->output()->type() != *c10::ListType::ofTensors())
+      continue;
     KeysPlan plan;
     Value* dict = nullptr;
     const bool allRead = std::ranges::all_of(*items, [&](Value* item) {
       Node* read = item->node();
-      const auto key = read->kind() == c10::aten::__getitem__ ? constantString(read->input(1)) : std::nullopt;
+      const auto key =
+          read->kind() == c10::aten::__getitem__ ? constantString(read->input(1)) : std::nullopt;
       if (!key || (dict != nullptr && read->input(0) != dict)) return false;
       dict = read->input(0);
       plan.keys.push_back(*key);
@@ -25,7 +28,8 @@ void gatherDictReads(PassContext& context) {
     });
     if (!allRead) continue;
     const Builder here(list);
-    list->output()->replaceAllUsesWith(here.op("recfuse::dict_values", {here.constant(encodePlan(plan)), dict}, list->output()->type()));
+    list->output()->replaceAllUsesWith(here.op(
+        "recfuse::dict_values", {here.constant(encodePlan(plan)), dict}, list->output()->type()));
     context.remarks.applied(list, "gathered {} reads of a dict", items->size());
     replaced.push_back(list);
     for (Value* item : *items) replaced.push_back(item->node());

@@ -10,13 +10,16 @@ namespace recfuse {
 namespace {
 
 // Collects, inputs first, the nodes that must move up for `value` to exist before `place`.
-bool canReach(Value* value, Node* place, const Aliases& aliases, int stepsLeft, std::vector<Node*>& moves) {
+bool canReach(Value* value, Node* place, const Aliases& aliases, int stepsLeft,
+              std::vector<Node*>& moves) {
   Node* node = value->node();
   if (node->kind() == c10::prim::Param || node->isBefore(place)) return true;
-  const bool isPure = node->kind() == c10::prim::Constant || (isRepeatable(node) && !nameOf(node).starts_with("recfuse::"));
-  const bool reachable = stepsLeft > 0 && isPure && aliases.canMove(node, place) && std::ranges::all_of(node->inputs(), [&](Value* input) {
-    return canReach(input, place, aliases, stepsLeft - 1, moves);
-  });
+  const bool isPure = node->kind() == c10::prim::Constant ||
+                      (isRepeatable(node) && !nameOf(node).starts_with("recfuse::"));
+  const bool reachable = stepsLeft > 0 && isPure && aliases.canMove(node, place) &&
+                         std::ranges::all_of(node->inputs(), [&](Value* input) {
+                           return canReach(input, place, aliases, stepsLeft - 1, moves);
+                         });
   if (reachable) moves.push_back(node);
   return reachable;
 }
@@ -27,11 +30,13 @@ void merge(const std::vector<Node*>& scans, PassContext& context) {
   OffsetsPlan plan;
   std::vector<Value*> lengths;
   for (Node* scan : scans) {
-    plan.scans.push_back(decodePlan<OffsetsPlan>(scan->input(0)->node()->s(c10::attr::value)).scans[0]);
+    plan.scans.push_back(
+        decodePlan<OffsetsPlan>(scan->input(0)->node()->s(c10::attr::value)).scans[0]);
     lengths.push_back(lengthsOf(scan));
   }
   const Builder here(scans[0]);
-  const auto results = here.fused("offsets", encodePlan(plan), {here.tensors(lengths)}, scans.size());
+  const auto results =
+      here.fused("offsets", encodePlan(plan), {here.tensors(lengths)}, scans.size());
   for (size_t i = 0; i < scans.size(); ++i) context.aliases.replace(scans[i]->output(), results[i]);
   context.remarks.applied(scans[0], "grouped {} scans", scans.size());
   destroyUnused(scans);

@@ -11,15 +11,18 @@ namespace {
 bool isInvariant(PassContext& context, Node* node, Node* loop) {
   const Aliases& aliases = context.aliases;
   const auto isFixed = [&](Value* input) {
-    return input->node()->owningBlock() != node->owningBlock() && aliases.isUnchangedBetween(input, loop, node);
+    return input->node()->owningBlock() != node->owningBlock() &&
+           aliases.isUnchangedBetween(input, loop, node);
   };
   // Each trip would otherwise get a tensor or a container of its own.
   const auto canBeShared = [&](Value* output) {
     if (listElements(output)) return true;
     if (!isTensor(output)) return !holdsContainer(output->type()) && !holdsTensor(output->type());
-    return !aliases.isWritten(output) && !aliases.layoutIsRead(output) && (!aliases.escapes(output) || context.facts.partOf(output));
+    return !aliases.isWritten(output) && !aliases.layoutIsRead(output) &&
+           (!aliases.escapes(output) || context.facts.partOf(output));
   };
-  return isRepeatable(node) && node->kind() != c10::prim::GetAttr && std::ranges::all_of(node->inputs(), isFixed) &&
+  return isRepeatable(node) && node->kind() != c10::prim::GetAttr &&
+         std::ranges::all_of(node->inputs(), isFixed) &&
          std::ranges::all_of(node->outputs(), canBeShared) && context.facts.cannotRaise(node);
 }
 

@@ -9,13 +9,15 @@ namespace recfuse {
 namespace {
 
 c10::Symbol symbolOf(Mark which) {
-  static const std::array symbols{c10::Symbol::attr("recfuse_mutable"), c10::Symbol::attr("recfuse_on_host"),
+  static const std::array symbols{c10::Symbol::attr("recfuse_mutable"),
+                                  c10::Symbol::attr("recfuse_on_host"),
                                   c10::Symbol::attr("recfuse_on_model_device")};
   return symbols.at(static_cast<size_t>(which));
 }
 
 const Node* constantOfKind(const Value* value, c10::TypeKind kind) {
-  const bool matches = value != nullptr && value->node()->kind() == c10::prim::Constant && value->type()->kind() == kind;
+  const bool matches = value != nullptr && value->node()->kind() == c10::prim::Constant &&
+                       value->type()->kind() == kind;
   return matches ? value->node() : nullptr;
 }
 
@@ -29,7 +31,9 @@ void collectNodes(Block* block, std::vector<Node*>& nodes) {
 }  // namespace
 
 bool holdsType(const TypePtr& type, const std::function<bool(const TypePtr&)>& test) {
-  return test(type) || std::ranges::any_of(type->containedTypes(), [&](const TypePtr& inner) { return holdsType(inner, test); });
+  return test(type) || std::ranges::any_of(type->containedTypes(), [&](const TypePtr& inner) {
+           return holdsType(inner, test);
+         });
 }
 
 bool isContainer(const TypePtr& type) {
@@ -43,6 +47,11 @@ bool holdsTensor(const TypePtr& type) {
   return holdsType(type, [](const TypePtr& inner) {
     return inner->kind() == c10::TypeKind::TensorType || inner->kind() == c10::TypeKind::AnyType;
   });
+}
+
+TypePtr plainType(const TypePtr& type) {
+  // A class has none, and walking a module of many tables takes long.
+  return type->kind() == c10::TypeKind::ClassType ? type : c10::unshapedType(type);
 }
 
 void mark(Node* node, Mark which) { node->i_(symbolOf(which), 1); }
@@ -89,7 +98,8 @@ std::optional<std::vector<int64_t>> constantInts(Value* list) {
 }
 
 std::optional<c10::ArrayRef<Value*>> listElements(Value* list) {
-  if (list == nullptr || list->node()->kind() != c10::prim::ListConstruct || hasMark(list->node(), Mark::Mutable)) {
+  if (list == nullptr || list->node()->kind() != c10::prim::ListConstruct ||
+      hasMark(list->node(), Mark::Mutable)) {
     return std::nullopt;
   }
   return list->node()->inputs();
@@ -102,11 +112,15 @@ Node* unpackedFrom(Value* piece) {
 
 Node* makerOfList(Value* list, Node* reader) {
   const bool stable = list->node()->owningBlock() == reader->owningBlock() &&
-                      std::ranges::all_of(list->uses(), [](const jit::Use& use) { return onlyReads(use.user, use.offset); });
+                      std::ranges::all_of(list->uses(), [](const jit::Use& use) {
+                        return onlyReads(use.user, use.offset);
+                      });
   return stable ? list->node() : nullptr;
 }
 
-Node* onlyUser(const Value* value) { return value->uses().size() == 1 ? value->uses()[0].user : nullptr; }
+Node* onlyUser(const Value* value) {
+  return value->uses().size() == 1 ? value->uses()[0].user : nullptr;
+}
 
 std::vector<Node*> allNodes(Block* block) {
   std::vector<Node*> nodes;
@@ -114,8 +128,10 @@ std::vector<Node*> allNodes(Block* block) {
   return nodes;
 }
 
-Node* Builder::node(std::string_view name, c10::ArrayRef<Value*> inputs, const std::vector<TypePtr>& results) const {
-  Node* made = before_->owningGraph()->create(c10::Symbol::fromQualString(std::string(name)), inputs, results.size());
+Node* Builder::node(std::string_view name, c10::ArrayRef<Value*> inputs,
+                    const std::vector<TypePtr>& results) const {
+  Node* made = before_->owningGraph()->create(c10::Symbol::fromQualString(std::string(name)),
+                                              inputs, results.size());
   for (size_t i = 0; i < results.size(); ++i) made->output(i)->setType(results[i]);
   return made->setSourceRange(before_->sourceRange())->insertBefore(before_);
 }
@@ -140,7 +156,8 @@ std::vector<Value*> Builder::fused(std::string_view family, const std::string& p
                                    std::vector<Value*> arguments, size_t count) const {
   arguments.insert(arguments.begin(), constant(plan));
   const std::vector<TypePtr> results(count, c10::TensorType::get());
-  if (count <= kMaxFixedOutputs) return node(fixedOpName(family, count), arguments, results)->outputs().vec();
+  if (count <= kMaxFixedOutputs)
+    return node(fixedOpName(family, count), arguments, results)->outputs().vec();
   Value* all = op("recfuse::" + std::string(family), arguments, c10::ListType::ofTensors());
   return node("prim::ListUnpack", all, results)->outputs().vec();
 }

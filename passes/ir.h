@@ -23,7 +23,9 @@ using Names = std::unordered_set<std::string_view>;
 // Such as "aten::cat".
 inline std::string_view nameOf(const Node* node) { return node->kind().toQualString(); }
 inline bool isOp(const Node* node, std::string_view name) { return nameOf(node) == name; }
-inline bool isTensor(const Value* value) { return value->type()->kind() == c10::TypeKind::TensorType; }
+inline bool isTensor(const Value* value) {
+  return value->type()->kind() == c10::TypeKind::TensorType;
+}
 inline bool isInt(const Value* value) { return value->type()->kind() == c10::TypeKind::IntType; }
 inline bool isNone(const Value* value) { return value->type()->kind() == c10::TypeKind::NoneType; }
 
@@ -32,6 +34,8 @@ bool holdsType(const TypePtr& type, const std::function<bool(const TypePtr&)>& t
 bool isContainer(const TypePtr& type);
 inline bool holdsContainer(const TypePtr& type) { return holdsType(type, isContainer); }
 bool holdsTensor(const TypePtr& type);
+// Without the shapes that tracing records.
+TypePtr plainType(const TypePtr& type);
 
 // What the specializer knows of a node and the IR cannot say. Marks are not saved.
 enum class Mark : uint8_t {
@@ -73,7 +77,8 @@ class Builder {
  public:
   explicit Builder(Node* before) : before_(before) {}
 
-  Node* node(std::string_view name, c10::ArrayRef<Value*> inputs, const std::vector<TypePtr>& results) const;
+  Node* node(std::string_view name, c10::ArrayRef<Value*> inputs,
+             const std::vector<TypePtr>& results) const;
   Value* op(std::string_view name, c10::ArrayRef<Value*> inputs, const TypePtr& result) const {
     return node(name, inputs, {result})->output();
   }
@@ -82,7 +87,8 @@ class Builder {
   Value* tensors(c10::ArrayRef<Value*> items) const { return list(c10::TensorType::get(), items); }
   Value* integers(const std::vector<int64_t>& items) const;
   // A fused op with `count` results.
-  std::vector<Value*> fused(std::string_view family, const std::string& plan, std::vector<Value*> arguments, size_t count) const;
+  std::vector<Value*> fused(std::string_view family, const std::string& plan,
+                            std::vector<Value*> arguments, size_t count) const;
 
  private:
   Node* before_;

@@ -27,7 +27,9 @@ class DuplicateMerger {
       if (!isShareable(node)) continue;
       const auto [found, isNew] = seen_.try_emplace(keyOf(node), node);
       if (isNew) added.push_back(found->first);
-      const auto isUnchanged = [&](Value* input) { return aliases_.isUnchangedBetween(input, found->second, node); };
+      const auto isUnchanged = [&](Value* input) {
+        return aliases_.isUnchangedBetween(input, found->second, node);
+      };
       if (isNew || !std::ranges::all_of(node->inputs(), isUnchanged)) continue;
       node->replaceAllUsesWith(found->second);
       node->destroy();
@@ -43,23 +45,28 @@ class DuplicateMerger {
     std::string key(nameOf(node));
     if (node->kind() == c10::prim::GetAttr) key += node->s(c10::attr::name);
     for (const Value* input : node->inputs()) key += fmt::format(" {}", input->unique());
-    return key + fmt::format(" -> {} {}", node->outputs().size(), node->output(0)->type()->repr_str());
+    return key +
+           fmt::format(" -> {} {}", node->outputs().size(), node->output(0)->type()->repr_str());
   }
 
   // For `[a, b]` after `a, b = list`.
   static Value* listUnpackedInto(Node* node) {
     const auto items = node->outputs().size() == 1 ? listElements(node->output()) : std::nullopt;
     Node* maker = items && !items->empty() ? unpackedFrom(items->front()) : nullptr;
-    if (maker == nullptr || maker->kind() != c10::prim::tolist || items->front()->node()->outputs() != *items) return nullptr;
+    if (maker == nullptr || maker->kind() != c10::prim::tolist ||
+        items->front()->node()->outputs() != *items)
+      return nullptr;
     return *maker->output()->type() == *node->output()->type() ? maker->output() : nullptr;
   }
 
   bool isShareable(Node* node) const {
-    static const Names kViews{"aten::__getitem__", "aten::narrow", "aten::select", "aten::slice", "aten::view",
-                              "aten::unbind", "prim::GetAttr", "prim::ListUnpack"};
+    static const Names kViews{"aten::__getitem__", "aten::narrow",    "aten::select",
+                              "aten::slice",       "aten::view",      "aten::unbind",
+                              "prim::GetAttr",     "prim::ListUnpack"};
     const c10::Symbol kind = node->kind();
-    if (node->outputs().empty() || !isRepeatable(node) || hasMark(node, Mark::Mutable) || kind == c10::prim::isinstance ||
-        kind == c10::prim::TupleSlice || (kind == c10::prim::GetAttr && attributesChange_)) {
+    if (node->outputs().empty() || !isRepeatable(node) || hasMark(node, Mark::Mutable) ||
+        kind == c10::prim::isinstance || kind == c10::prim::TupleSlice ||
+        (kind == c10::prim::GetAttr && attributesChange_)) {
       return false;
     }
     const bool isView = kViews.contains(nameOf(node)) || isSplit(node);
@@ -69,8 +76,10 @@ class DuplicateMerger {
         return !aliases_.isReshaped(output) && !aliases_.layoutIsRead(output) &&
                (isView || !(aliases_.isWritten(output) || aliases_.escapes(output)));
       }
-      const bool isFlatList = output->type()->kind() == c10::TypeKind::ListType && !holdsContainer(output->type()->containedType(0));
-      if (isFlatList) return makerOfList(output, node) != nullptr && (isView || !holdsTensor(output->type()));
+      const bool isFlatList = output->type()->kind() == c10::TypeKind::ListType &&
+                              !holdsContainer(output->type()->containedType(0));
+      if (isFlatList)
+        return makerOfList(output, node) != nullptr && (isView || !holdsTensor(output->type()));
       return !holdsContainer(output->type()) && !holdsTensor(output->type());
     });
   }
@@ -86,7 +95,8 @@ class DuplicateMerger {
 void mergeDuplicates(PassContext& context) {
   DuplicateMerger merger(context);
   merger.run(context.graph.block());
-  if (merger.merged() > 0) context.remarks.applied(nullptr, "merged {} repeated nodes", merger.merged());
+  if (merger.merged() > 0)
+    context.remarks.applied(nullptr, "merged {} repeated nodes", merger.merged());
 }
 
 }  // namespace recfuse

@@ -12,20 +12,23 @@ bool isTorchBind(const IValue& value) { return torch::isCustomClass(value); }
 void forEachChild(const IValue& value, const std::function<void(const IValue&)>& visit) {
   if (value.isList()) std::ranges::for_each(value.toListRef(), visit);
   if (value.isTuple()) std::ranges::for_each(value.toTupleRef().elements(), visit);
-  if (value.isObject() && !isTorchBind(value)) std::ranges::for_each(value.toObjectRef().slots(), visit);
+  if (value.isObject() && !isTorchBind(value))
+    std::ranges::for_each(value.toObjectRef().slots(), visit);
   if (!value.isGenericDict()) return;
   for (const auto& entry : value.toGenericDict()) visit(entry.value());
 }
 
 const void* ModuleState::identityOf(const IValue& value) {
   if (value.isTensor()) return storageOf(value.toTensor());
-  return value.isList() || value.isGenericDict() || value.isObject() ? value.internalToPointer() : nullptr;
+  return value.isList() || value.isGenericDict() || value.isObject() ? value.internalToPointer()
+                                                                     : nullptr;
 }
 
 void ModuleState::distrust(const IValue& value) {
   const void* identity = identityOf(value);
   if (identity == module_._ivalue().get()) {
-    throw Unsupported("the module passes itself on, as to torch.jit.fork of one of its own methods");
+    throw Unsupported(
+        "the module passes itself on, as to torch.jit.fork of one of its own methods");
   }
   if (identity != nullptr && !distrusted_.insert(identity).second) return;
   forEachChild(value, [&](const IValue& child) { distrust(child); });
@@ -62,7 +65,8 @@ size_t ConstantPool::indexOf(const at::Tensor& tensor) {
 
 Value* ConstantPool::listIn(Graph& graph) {
   Node* first = *graph.nodes().begin();
-  if (first->kind() == c10::prim::GetAttr && first->s(c10::attr::name) == kAttribute) return first->output();
+  if (first->kind() == c10::prim::GetAttr && first->s(c10::attr::name) == kAttribute)
+    return first->output();
   Value* list = Builder(first).op("prim::GetAttr", graph.inputs()[0], c10::ListType::ofTensors());
   list->node()->s_(c10::attr::name, kAttribute);
   return list;

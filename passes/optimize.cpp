@@ -18,7 +18,9 @@ std::shared_ptr<Graph> chooseAmong(const std::vector<Version>& versions, bool st
     const jit::WithInsertPoint end(block);
     block->registerOutput(jit::insertGraph(*graph, *version.graph, graph->inputs())[0]);
     for (Node* node : allNodes(block)) {
-      if (node->kind() != c10::prim::GetAttr || node->s(c10::attr::name) != ConstantPool::kAttribute) continue;
+      if (node->kind() != c10::prim::GetAttr ||
+          node->s(c10::attr::name) != ConstantPool::kAttribute)
+        continue;
       node->output()->replaceAllUsesWith(ConstantPool::listIn(*graph));
       node->destroy();
     }
@@ -40,7 +42,8 @@ std::shared_ptr<Graph> chooseAmong(const std::vector<Version>& versions, bool st
 
 class ModuleRewriter {
  public:
-  ModuleRewriter(const jit::Module& module, const OptimizeOptions& options) : options_(options), pipeline_(options), state_(module) {}
+  ModuleRewriter(const jit::Module& module, const OptimizeOptions& options)
+      : options_(options), pipeline_(options), state_(module) {}
 
   Optimized run() {
     const jit::Module& module = state_.module();
@@ -53,11 +56,13 @@ class ModuleRewriter {
       // These restore attributes, which the new module no longer has.
       if (method.name() == "__getstate__" || method.name() == "__setstate__") continue;
       Remarks ignored;
-      sources_.push_back({method.function().getSchema().cloneWithName(method.name(), ""),
-                          pipeline_.prepare(method, method.name() == "forward" ? remarks_ : ignored)});
+      sources_.push_back(
+          {method.function().getSchema().cloneWithName(method.name(), ""),
+           pipeline_.prepare(method, method.name() == "forward" ? remarks_ : ignored)});
     }
     remarks_.beginPass("specialize");
-    if (module.hasattr("training") && module.is_training()) remarks_.applied(nullptr, "the model was in training mode, and is now in eval mode");
+    if (module.hasattr("training") && module.is_training())
+      remarks_.applied(nullptr, "the model was in training mode, and is now in eval mode");
     while (true) {
       try {
         return rewriteAll();
@@ -78,19 +83,22 @@ class ModuleRewriter {
     Report report{.remarks = {{"specialize", false, std::move(reason)}}};
     if (const auto forward = state_.module().find_method("forward")) {
       Remarks ignored;
-      report.before = report.after = report.fastPath = countNodes(pipeline_.prepare(*forward, ignored)->block());
+      report.before = report.after = report.fastPath =
+          countNodes(pipeline_.prepare(*forward, ignored)->block());
     }
     return {state_.module(), std::move(report)};
   }
 
-  std::vector<Version> versionsOf(const RewrittenMethod& source, const std::vector<Request>& samples, ConstantPool& constants) {
+  std::vector<Version> versionsOf(const RewrittenMethod& source,
+                                  const std::vector<Request>& samples, ConstantPool& constants) {
     const auto make = [&](DeviceRule device, const char* what) {
       step(fmt::format("{}: {}", source.schema.name(), what));
       return pipeline_.run(*source.graph, samples, device, state_, constants);
     };
     std::vector<Version> versions{make(DeviceRule::Cpu, "the fast path")};
     const auto guard = versions[0].guard;
-    if (guard && guard->plan.device != DeviceRule::Any) versions.push_back(make(DeviceRule::Cuda, "the fast path for a GPU"));
+    if (guard && guard->plan.device != DeviceRule::Any)
+      versions.push_back(make(DeviceRule::Cuda, "the fast path for a GPU"));
     if (versions.back().guard) versions.push_back(make(DeviceRule::Any, "the general path"));
     return versions;
   }
@@ -101,14 +109,17 @@ class ModuleRewriter {
     std::vector<RewrittenMethod> methods;
     for (const RewrittenMethod& source : sources_) {
       const bool isForward = source.schema.name() == "forward";
-      const auto versions = versionsOf(source, isForward ? options_.samples : std::vector<Request>{}, constants);
+      const auto versions =
+          versionsOf(source, isForward ? options_.samples : std::vector<Request>{}, constants);
       methods.push_back({source.schema, chooseAmong(versions, options_.stockOps)});
       if (!isForward) continue;
       report.before = countNodes(source.graph->block());
       report.after = countNodes(methods.back().graph->block());
       report.fastPath = countNodes(versions[0].graph->block());
-      if (const auto& guard = versions[0].guard) report.guard = describeGuard(guard->plan, source.schema);
-      report.remarks.insert(report.remarks.end(), versions[0].remarks.begin(), versions[0].remarks.end());
+      if (const auto& guard = versions[0].guard)
+        report.guard = describeGuard(guard->plan, source.schema);
+      report.remarks.insert(report.remarks.end(), versions[0].remarks.begin(),
+                            versions[0].remarks.end());
     }
     return {assembleModule(state_, constants, methods), std::move(report)};
   }
@@ -122,7 +133,9 @@ class ModuleRewriter {
 
 }  // namespace
 
-Optimized optimize(const jit::Module& module, const OptimizeOptions& options) { return ModuleRewriter(module, options).run(); }
+Optimized optimize(const jit::Module& module, const OptimizeOptions& options) {
+  return ModuleRewriter(module, options).run();
+}
 
 bool isRewritten(const jit::Module& module) { return module.hasattr(ConstantPool::kAttribute); }
 

@@ -14,8 +14,8 @@ namespace recfuse {
 using Request = std::vector<c10::IValue>;
 
 struct OptimizeOptions {
-  // They let the fast path rely on ranks, dtypes, keys and list lengths, behind a guard. The result is
-  // right for every request, with samples or without.
+  // They let the fast path rely on ranks, dtypes, keys and list lengths, behind a guard. The result
+  // is right for every request, with samples or without.
   std::vector<Request> samples;
   // Emit no op of ours, for a server that cannot load a plugin.
   bool stockOps = false;
@@ -40,7 +40,8 @@ struct Optimized {
 //
 //   auto [fast, report] = recfuse::optimize(torch::jit::load("model.pt"));
 //   fast.save("fast.pt");
-RECFUSE_API Optimized optimize(const torch::jit::Module& module, const OptimizeOptions& options = {});
+RECFUSE_API Optimized optimize(const torch::jit::Module& module,
+                               const OptimizeOptions& options = {});
 
 RECFUSE_API bool isRewritten(const torch::jit::Module& module);
 

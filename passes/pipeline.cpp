@@ -18,6 +18,9 @@ struct Pass {
   bool emitsOurOps = true;
 };
 
+// torch's check of the IR takes quadratic time.
+constexpr int64_t kMaxLintedNodes = 1000;
+
 constexpr std::string_view kDropProfilerRanges = "drop_profiler_ranges";
 constexpr std::string_view kSpecialize = "specialize";
 
@@ -43,17 +46,20 @@ std::vector<Value*> allValues(Graph& graph) {
   std::vector<Value*> values = graph.inputs().vec();
   for (Node* node : allNodes(graph.block())) {
     values.insert(values.end(), node->outputs().begin(), node->outputs().end());
-    for (Block* block : node->blocks()) values.insert(values.end(), block->inputs().begin(), block->inputs().end());
+    for (Block* block : node->blocks())
+      values.insert(values.end(), block->inputs().begin(), block->inputs().end());
   }
   return values;
 }
 
 // The specializer takes it that nothing changes its constants, the shapes that it measured, or the
-// request's containers. The first write that could break that is in the graph that it wrote. For each
-// such write, this withdraws the belief. Returns whether all of them held.
-bool checkBeliefs(const Specialized& specialized, Facts& facts, ModuleState& state, SpecializerOptions& options, Distrust& distrust) {
+// request's containers. The first write that could break that is in the graph that it wrote. For
+// each such write, this withdraws the belief. Returns whether all of them held.
+bool checkBeliefs(const Specialized& specialized, Facts& facts, ModuleState& state,
+                  SpecializerOptions& options, Distrust& distrust) {
   const Aliases aliases(*specialized.graph);
-  const auto before = std::tuple(options.neverFold.size(), distrust.requestContainers, distrust.shapes);
+  const auto before =
+      std::tuple(options.neverFold.size(), distrust.requestContainers, distrust.shapes);
   std::unordered_set<size_t> reshaped;
   for (Value* value : allValues(*specialized.graph)) {
     if (isTensor(value) && aliases.isReshaped(value)) {
@@ -72,16 +78,20 @@ bool checkBeliefs(const Specialized& specialized, Facts& facts, ModuleState& sta
   facts.ignoreShapes(std::move(reshaped));
   const auto mayChange = [&](const TypePtr& type) { return aliases.writesShared(type); };
   for (const IValue& exposed : specialized.exposedState) {
-    if (holdsType(c10::unshapedType(exposed.type()), mayChange)) state.distrust(exposed);
+    if (holdsType(plainType(exposed.type()), mayChange)) state.distrust(exposed);
   }
   for (const Value* input : specialized.graph->inputs().slice(1)) {
-    distrust.requestContainers |= holdsType(input->type(), [&](const TypePtr& type) { return isContainer(type) && mayChange(type); });
+    distrust.requestContainers |= holdsType(
+        input->type(), [&](const TypePtr& type) { return isContainer(type) && mayChange(type); });
   }
-  return before == std::tuple(options.neverFold.size(), distrust.requestContainers, distrust.shapes);
+  return before ==
+         std::tuple(options.neverFold.size(), distrust.requestContainers, distrust.shapes);
 }
 
 int64_t sizeOf(Graph& graph) {
-  return std::ranges::count_if(allNodes(graph.block()), [](const Node* node) { return node->kind() != c10::prim::Constant; });
+  return std::ranges::count_if(allNodes(graph.block()), [](const Node* node) {
+    return node->kind() != c10::prim::Constant;
+  });
 }
 
 }  // namespace
@@ -96,13 +106,16 @@ Pipeline::Pipeline(const OptimizeOptions& options) : options_(options) {
   const std::vector<std::string> known = passNames();
   for (const auto* names : {&options.passes, &options.skip}) {
     for (const std::string& name : *names) {
-      if (std::ranges::count(known, name) == 0) throw Error(fmt::format("there is no pass '{}'. The passes are: {}.", name, fmt::join(known, ", ")));
+      if (std::ranges::count(known, name) == 0)
+        throw Error(fmt::format("there is no pass '{}'. The passes are: {}.", name,
+                                fmt::join(known, ", ")));
     }
   }
 }
 
 bool Pipeline::runs(std::string_view pass) const {
-  return (options_.passes.empty() || std::ranges::count(options_.passes, pass) > 0) && std::ranges::count(options_.skip, pass) == 0;
+  return (options_.passes.empty() || std::ranges::count(options_.passes, pass) > 0) &&
+         std::ranges::count(options_.skip, pass) == 0;
 }
 
 std::shared_ptr<Graph> Pipeline::prepare(const jit::Method& method, Remarks& remarks) const {
@@ -116,22 +129,26 @@ std::shared_ptr<Graph> Pipeline::prepare(const jit::Method& method, Remarks& rem
   return graph;
 }
 
-Version Pipeline::run(Graph& source, const std::vector<Request>& samples, DeviceRule device, ModuleState& state, ConstantPool& constants) const {
+Version Pipeline::run(Graph& source, const std::vector<Request>& samples, DeviceRule device,
+                      ModuleState& state, ConstantPool& constants) const {
   SpecializerOptions options{.unroll = runs(kSpecialize)};
   Distrust distrust;
   Remarks giveUps;
   giveUps.beginPass(kSpecialize);
   const size_t trusted = state.revision();
   while (true) {
-    Assumptions assumptions = device == DeviceRule::Any || !options.unroll ? Assumptions() : Assumptions(samples, device);
+    Assumptions assumptions =
+        device == DeviceRule::Any || !options.unroll ? Assumptions() : Assumptions(samples, device);
     Facts facts(assumptions, distrust);
     Remarks remarks = giveUps;
     Specialized specialized;
     try {
       specialized = Specializer(state, facts, remarks, options).run(source);
     } catch (const OverBudget&) {
-      if (!options.unroll) throw Unsupported(fmt::format("it takes over {} steps to specialize", options.maxSteps));
-      giveUps.declined(nullptr, "specializing takes over {} steps, so loops stay as they were", options.maxSteps);
+      if (!options.unroll)
+        throw Unsupported(fmt::format("it takes over {} steps to specialize", options.maxSteps));
+      giveUps.declined(nullptr, "specializing takes over {} steps, so loops stay as they were",
+                       options.maxSteps);
       options.unroll = false;
       continue;
     }
@@ -141,7 +158,8 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
 
     Graph& graph = *specialized.graph;
     removeDeadCode(graph, facts);
-    if (options.unroll) remarks.applied(nullptr, "{} nodes became {}", sizeOf(source), sizeOf(graph));
+    const int64_t size = sizeOf(graph);
+    if (options.unroll) remarks.applied(nullptr, "{} nodes became {}", sizeOf(source), size);
     for (const Pass& pass : kPasses) {
       if (!runs(pass.name) || (pass.emitsOurOps && options_.stockOps)) continue;
       remarks.beginPass(pass.name);
@@ -149,11 +167,13 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
       PassContext context{graph, facts, aliases, remarks, state, constants};
       pass.run(context);
       removeDeadCode(graph, facts);
-      graph.lint();
+      if (size <= kMaxLintedNodes) graph.lint();
     }
     keepChecks(graph);
     poolConstants(graph, constants);
-    return {specialized.graph, assumptions.empty() ? std::nullopt : std::optional(assumptions.guard()), std::move(remarks.all())};
+    return {specialized.graph,
+            assumptions.empty() ? std::nullopt : std::optional(assumptions.guard()),
+            std::move(remarks.all())};
   }
 }
 

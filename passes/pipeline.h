@@ -25,7 +25,8 @@ class Pipeline {
   std::shared_ptr<Graph> prepare(const jit::Method& method, Remarks& remarks) const;
 
   // With DeviceRule::Any, nothing is assumed.
-  Version run(Graph& source, const std::vector<Request>& samples, DeviceRule device, ModuleState& state, ConstantPool& constants) const;
+  Version run(Graph& source, const std::vector<Request>& samples, DeviceRule device,
+              ModuleState& state, ConstantPool& constants) const;
 
  private:
   bool runs(std::string_view pass) const;

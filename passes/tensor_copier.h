@@ -20,7 +20,8 @@ class TensorCopier {
       bytes = at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
       bytes = bytes.to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true);
     }
-    return at::empty({0}, tensor.options().device(device)).set_(bytes.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
+    return at::empty({0}, tensor.options().device(device))
+        .set_(bytes.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
   }
 
  private:

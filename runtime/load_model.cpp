@@ -17,7 +17,9 @@ namespace {
 namespace fs = std::filesystem;
 using Archive = caffe2::serialize::PyTorchStreamReader;
 
-[[noreturn]] void refuse(const fs::path& path, std::string_view reason) { throw Error(fmt::format("{}: {}", path.string(), reason)); }
+[[noreturn]] void refuse(const fs::path& path, std::string_view reason) {
+  throw Error(fmt::format("{}: {}", path.string(), reason));
+}
 
 std::unique_ptr<Archive> openArchive(const fs::path& path) {
   std::error_code error;
@@ -32,7 +34,8 @@ std::unique_ptr<Archive> openArchive(const fs::path& path) {
     return std::make_unique<Archive>(path.string());
   } catch (const c10::Error& failure) {
     if (failure.msg().find("maximum supported version") != std::string::npos) {
-      refuse(path, "was saved by a newer torch than " TORCH_VERSION ". Build recfuse against that torch.");
+      refuse(path, "was saved by a newer torch than " TORCH_VERSION
+                   ". Build recfuse against that torch.");
     }
     refuse(path, "is truncated or damaged. Copy or export it again.");
   }
@@ -40,21 +43,30 @@ std::unique_ptr<Archive> openArchive(const fs::path& path) {
 
 bool recordHolds(Archive& archive, const std::string& name, std::string_view text) {
   const auto [data, size] = archive.getRecord(name);
-  return std::string_view(static_cast<const char*>(data.get()), size).find(text) != std::string_view::npos;
+  return std::string_view(static_cast<const char*>(data.get()), size).find(text) !=
+         std::string_view::npos;
 }
 
 std::string explainFailure(const std::exception& failure) {
   const std::string text = failure.what();
-  static const std::regex kMissing(R"((?:Unknown builtin op: |Unknown type name '__torch__\.torch\.classes\.)(\w+)(::|\.)(\w+))");
+  static const std::regex kMissing(
+      R"((?:Unknown builtin op: |Unknown type name '__torch__\.torch\.classes\.)(\w+)(::|\.)(\w+))");
   std::smatch found;
-  if (!std::regex_search(text, found, kMissing)) return fmt::format("cannot be loaded: {}. Export it again with this torch.", briefMessage(failure));
+  if (!std::regex_search(text, found, kMissing))
+    return fmt::format("cannot be loaded: {}. Export it again with this torch.",
+                       briefMessage(failure));
   const std::string space = found[1];
   const std::string needs = fmt::format("needs {}{}{}", space, found[2].str(), found[3].str());
-  if (space == "recfuse") return needs + ", and so was written by a newer recfuse. Upgrade recfuse.";
-  if (space == "aten" || space == "prim") return needs + ", and so was saved by a newer torch than " TORCH_VERSION ". Build recfuse against that torch.";
-  const char* cure = space == "fbgemm" ? "Install fbgemm-gpu beside torch, or pass its folder with --load."
-                     : space == "fb"   ? "Pass its library with --load; librecfuse_fb.so has the range and offset ops."
-                                       : "Pass its library with --load.";
+  if (space == "recfuse")
+    return needs + ", and so was written by a newer recfuse. Upgrade recfuse.";
+  if (space == "aten" || space == "prim")
+    return needs + ", and so was saved by a newer torch than " TORCH_VERSION
+                   ". Build recfuse against that torch.";
+  const char* cure =
+      space == "fbgemm" ? "Install fbgemm-gpu beside torch, or pass its folder with --load."
+      : space == "fb"
+          ? "Pass its library with --load; librecfuse_fb.so has the range and offset ops."
+          : "Pass its library with --load.";
   return fmt::format("{}, which no loaded library defines. {}", needs, cure);
 }
 
@@ -76,8 +88,10 @@ std::string briefMessage(const std::exception& error) {
   text.erase(0, text.find_first_not_of('\n'));
   // The interpreter puts the cause after its traceback.
   const size_t traceEnd = text.rfind("<--- HERE");
-  const size_t cause = text.find("traceback of TorchScript") != std::string::npos || text.starts_with("The following operation failed")
-                           ? text.find("Error: ", traceEnd == std::string::npos ? 0 : traceEnd) : std::string::npos;
+  const size_t cause = text.find("traceback of TorchScript") != std::string::npos ||
+                               text.starts_with("The following operation failed")
+                           ? text.find("Error: ", traceEnd == std::string::npos ? 0 : traceEnd)
+                           : std::string::npos;
   if (cause != std::string::npos) text.erase(0, text.rfind('\n', cause) + 1);
   constexpr size_t kLongest = 400;
   return text.substr(0, std::min(text.find('\n'), kLongest));
@@ -86,23 +100,30 @@ std::string briefMessage(const std::exception& error) {
 ModelFile loadModel(const fs::path& path, c10::Device device) {
   requireDevice(device);
   const auto archive = openArchive(path);
-  if (archive->hasRecord("archive_format") || archive->hasRecord("serialized_exported_program.json")) {
-    refuse(path, "is a torch.export archive, and recfuse rewrites TorchScript. Save torch.jit.script(model) instead.");
+  if (archive->hasRecord("archive_format") ||
+      archive->hasRecord("serialized_exported_program.json")) {
+    refuse(path,
+           "is a torch.export archive, and recfuse rewrites TorchScript. Save "
+           "torch.jit.script(model) instead.");
   }
   if (!archive->hasRecord("constants.pkl")) {
-    refuse(path, "is a torch.save file, such as a state_dict, and has no TorchScript code. Save torch.jit.script(model) instead.");
+    refuse(path,
+           "is a torch.save file, such as a state_dict, and has no TorchScript code. Save "
+           "torch.jit.script(model) instead.");
   }
   ModelFile model;
   try {
     bool usesFbgemm = false;
     for (const std::string& name : archive->getAllRecords()) {
       if (name.starts_with("extra/")) model.extraFiles[name.substr(name.find('/') + 1)];
-      if (name.starts_with("code/") && name.ends_with(".py")) usesFbgemm = usesFbgemm || recordHolds(*archive, name, "fbgemm");
+      if (name.starts_with("code/") && name.ends_with(".py"))
+        usesFbgemm = usesFbgemm || recordHolds(*archive, name, "fbgemm");
     }
     if (usesFbgemm) loadInstalledFbgemm();
     // The device of a storage, as a pickled string with its length.
     const std::string_view cudaTag("\x06\0\0\0cuda:", 9);
-    model.savedOnCuda = recordHolds(*archive, "data.pkl", cudaTag) || recordHolds(*archive, "constants.pkl", cudaTag);
+    model.savedOnCuda = recordHolds(*archive, "data.pkl", cudaTag) ||
+                        recordHolds(*archive, "constants.pkl", cudaTag);
     model.module = jit::load(path.string(), device, model.extraFiles);
   } catch (const Error&) {
     throw;
@@ -114,7 +135,8 @@ ModelFile loadModel(const fs::path& path, c10::Device device) {
   } catch (const c10::Error& failure) {
     refuse(path, failure.msg());
   }
-  if (!model.module.find_method("forward")) refuse(path, "has no forward method. Export a module that has one.");
+  if (!model.module.find_method("forward"))
+    refuse(path, "has no forward method. Export a module that has one.");
   return model;
 }
 

@@ -17,8 +17,8 @@ struct ModelFile {
   bool savedOnCuda = false;
 };
 
-// Loads onto `device`, wherever the model was saved, and checks the plans of a rewritten one. If the
-// model needs FBGEMM, loads the fbgemm_gpu package that is installed beside torch.
+// Loads onto `device`, wherever the model was saved, and checks the plans of a rewritten one. If
+// the model needs FBGEMM, loads the fbgemm_gpu package that is installed beside torch.
 RECFUSE_API ModelFile loadModel(const std::filesystem::path& path, c10::Device device = c10::kCPU);
 
 // Writes beside `path`, calls `check` on that file, and only then renames it. Whatever fails, and

@@ -26,17 +26,21 @@ void loadOpLibrary(const fs::path& path) {
   if (fs::is_directory(path)) {
     std::set<fs::path> libraries;
     for (const fs::path& file : fs::directory_iterator(path)) {
-      if (file.filename().string().starts_with("fbgemm_gpu_") && file.extension() == ".so") libraries.insert(file);
+      if (file.filename().string().starts_with("fbgemm_gpu_") && file.extension() == ".so")
+        libraries.insert(file);
     }
-    if (libraries.empty()) throw Error(fmt::format("{}: is a folder with no FBGEMM libraries. Name a .so file.", path.string()));
+    if (libraries.empty())
+      throw Error(
+          fmt::format("{}: is a folder with no FBGEMM libraries. Name a .so file.", path.string()));
     for (const fs::path& library : libraries) loadOpLibrary(library);
     return;
   }
   // dlopen would search the system's folders for a bare name, and not the current one.
   const fs::path name = fs::exists(path) ? fs::absolute(path) : path;
   if (dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL) == nullptr) {
-    throw Error(fmt::format("{}: cannot load this library: {}. Check the path, and that it was built for this torch.",
-                            path.string(), dlerror()));  // NOLINT(concurrency-mt-unsafe)
+    throw Error(fmt::format(
+        "{}: cannot load this library: {}. Check the path, and that it was built for this torch.",
+        path.string(), dlerror()));  // NOLINT(concurrency-mt-unsafe)
   }
 }
 
@@ -51,11 +55,14 @@ void loadInstalledFbgemm() {
 
 void requireDevice(c10::Device device) {
   if (device.is_cpu()) return;
-  if (!device.is_cuda()) throw Error(fmt::format("device '{}' is not supported. Use cpu or cuda.", device.str()));
+  if (!device.is_cuda())
+    throw Error(fmt::format("device '{}' is not supported. Use cpu or cuda.", device.str()));
   loadOpLibrary(torchLibraryFolder() / "libtorch.so");
   const auto& hooks = at::detail::getCUDAHooks();
   if (!hooks.hasCUDA() || device.index() >= hooks.deviceCount()) {
-    throw Error(fmt::format("device '{}' is not available: this torch or this machine has no such GPU. Use cpu.", device.str()));
+    throw Error(fmt::format(
+        "device '{}' is not available: this torch or this machine has no such GPU. Use cpu.",
+        device.str()));
   }
 }
 

@@ -9,9 +9,11 @@ namespace {
 namespace jit = torch::jit;
 
 void refuseDeviceTensors(const c10::IValue& value) {
-  if (value.isList() && !value.toListRef().empty()) return refuseDeviceTensors(value.toListRef()[0]);
+  if (value.isList() && !value.toListRef().empty())
+    return refuseDeviceTensors(value.toListRef()[0]);
   TORCH_CHECK(!value.isTensor() || value.toTensor().is_cpu(), "recfuse: got a tensor on ",
-              value.toTensor().device(), ", but Static Runtime plans CPU memory only. Use the "
+              value.toTensor().device(),
+              ", but Static Runtime plans CPU memory only. Use the "
               "interpreter, or set enable_out_variant=false and optimize_memory=false.");
 }
 
@@ -43,7 +45,8 @@ bool registerOutVariants() {
       const std::string name = fixedOpName(family->name, count);
       // The registry ends the process on a duplicate.
       if (jit::SROperatorRegistry()->Has(name)) continue;
-      jit::SROperatorRegistry()->Register(name, [family] { return std::make_unique<OutVariant>(*family); });
+      jit::SROperatorRegistry()->Register(
+          name, [family] { return std::make_unique<OutVariant>(*family); });
     }
   }
   return true;

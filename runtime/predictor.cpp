@@ -36,9 +36,11 @@ std::optional<std::string> refusalOfStaticRuntime(Graph& graph, c10::Device devi
   for (const Node* node : allNodes(graph.block())) {
     values += node->outputs().size();
     if (node->kind() == c10::prim::Enter) return "Static Runtime refuses `with` blocks";
-    if (node->kind() == c10::prim::CallMethod) return "Static Runtime refuses calls on TorchBind objects and interfaces";
+    if (node->kind() == c10::prim::CallMethod)
+      return "Static Runtime refuses calls on TorchBind objects and interfaces";
   }
-  if (values > UINT16_MAX) return fmt::format("the graph has {} values, and Static Runtime takes {}", values, UINT16_MAX);
+  if (values > UINT16_MAX)
+    return fmt::format("the graph has {} values, and Static Runtime takes {}", values, UINT16_MAX);
   return std::nullopt;
 }
 
@@ -52,10 +54,13 @@ struct Predictor::Parts {
   std::string note;
 };
 
-Predictor::Predictor(const std::filesystem::path& path, const PredictorOptions& options) : Predictor(loadModel(path).module, options) {}
+Predictor::Predictor(const std::filesystem::path& path, const PredictorOptions& options)
+    : Predictor(loadModel(path).module, options) {}
 
-Predictor::Predictor(const jit::Module& module, const PredictorOptions& options) : parts_(std::make_unique<Parts>()) {
-  if (!module.find_method("forward")) throw Error("the model has no forward method. Export a module that has one.");
+Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
+    : parts_(std::make_unique<Parts>()) {
+  if (!module.find_method("forward"))
+    throw Error("the model has no forward method. Export a module that has one.");
   Parts& parts = *parts_;
   parts.module = module;
   if (options.rewrite && !isRewritten(module)) {
@@ -67,13 +72,16 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
   if (!isRewritten(parts.module)) parts.module = frozen(parts.module);
   parts.forward = parts.module.get_method("forward");
 
-  auto refusal = options.engine == Engine::Interpreter ? "as asked" : refusalOfStaticRuntime(*parts.forward->graph(), options.device);
+  auto refusal = options.engine == Engine::Interpreter
+                     ? "as asked"
+                     : refusalOfStaticRuntime(*parts.forward->graph(), options.device);
   try {
     if (!refusal) parts.pool = std::make_unique<RuntimePool>(parts.module);
   } catch (const std::exception& failure) {
     refusal = "Static Runtime refuses the model: " + briefMessage(failure);
   }
-  if (refusal && options.engine == Engine::StaticRuntime) throw Error(*refusal + ". Use the interpreter.");
+  if (refusal && options.engine == Engine::StaticRuntime)
+    throw Error(*refusal + ". Use the interpreter.");
   parts.note = refusal ? "interpreter: " + *refusal : "Static Runtime";
 }
 
@@ -83,10 +91,13 @@ Predictor::~Predictor() = default;
 
 c10::IValue Predictor::operator()(Request request) const {
   const c10::InferenceMode inference;
-  return parts_->pool != nullptr ? parts_->pool->run(std::move(request)) : (*parts_->forward)(std::move(request));
+  return parts_->pool != nullptr ? parts_->pool->run(std::move(request))
+                                 : (*parts_->forward)(std::move(request));
 }
 
-Engine Predictor::engine() const { return parts_->pool != nullptr ? Engine::StaticRuntime : Engine::Interpreter; }
+Engine Predictor::engine() const {
+  return parts_->pool != nullptr ? Engine::StaticRuntime : Engine::Interpreter;
+}
 const std::string& Predictor::engineNote() const { return parts_->note; }
 const jit::Module& Predictor::module() const { return parts_->module; }
 const Report& Predictor::report() const { return parts_->report; }

@@ -26,8 +26,8 @@ struct PredictorOptions {
 
 class RECFUSE_API Predictor {
  public:
-  // Both raise recfuse::Error if the model cannot be loaded, or the engine that was asked for cannot
-  // run it. `module` must be on the CPU unless it is rewritten already.
+  // Both raise recfuse::Error if the model cannot be loaded, or the engine that was asked for
+  // cannot run it. `module` must be on the CPU unless it is rewritten already.
   explicit Predictor(const std::filesystem::path& path, const PredictorOptions& options = {});
   explicit Predictor(const torch::jit::Module& module, const PredictorOptions& options = {});
   Predictor(Predictor&&) noexcept;

@@ -25,7 +25,9 @@ c10::ArrayRef<c10::Argument> parametersOf(const jit::Module& module) {
 }
 
 std::string signatureOf(const jit::Module& module) {
-  const auto describe = [](const c10::Argument& parameter) { return parameter.name() + ": " + parameter.type()->repr_str(); };
+  const auto describe = [](const c10::Argument& parameter) {
+    return parameter.name() + ": " + parameter.type()->repr_str();
+  };
   return fmt::format("forward({})", fmt::join(c10::fmap(parametersOf(module), describe), ", "));
 }
 
@@ -37,34 +39,47 @@ class Fitter {
   IValue fit(const IValue& value, const TypePtr& type, const std::string& place) {
     const Kind kind = type->kind();
     const auto items = itemsOf(value);
-    if (value.isTensor() && c10::TensorType::get()->isSubtypeOf(*type)) return copyTo_ ? tensors_.copy(value.toTensor(), *copyTo_) : value;
+    if (value.isTensor() && c10::TensorType::get()->isSubtypeOf(*type))
+      return copyTo_ ? tensors_.copy(value.toTensor(), *copyTo_) : value;
     if (kind == Kind::FloatType && value.isInt()) return static_cast<double>(value.toInt());
-    if (kind == Kind::OptionalType && !value.isNone()) return fit(value, type->containedType(0), place);
+    if (kind == Kind::OptionalType && !value.isNone())
+      return fit(value, type->containedType(0), place);
     if (kind == Kind::ListType && items) return fitList(*items, type->containedType(0), place);
-    if (kind == Kind::TupleType && items && items->size() == type->containedTypeSize()) return fitTuple(*items, type, place);
-    if (kind == Kind::DictType && (value.isGenericDict() || value.isTuple())) return fitDict(value, type, place);
-    if (kind == Kind::ClassType && value.isObject() && value.type() != type) return fitObject(value, type, place);
-    if (value.type()->isSubtypeOf(*type)) return copyTo_ && value.isObject() ? fitObject(value, value.type(), place) : value;
-    for (const TypePtr& choice : kind == Kind::UnionType ? type->containedTypes() : c10::ArrayRef<TypePtr>()) {
+    if (kind == Kind::TupleType && items && items->size() == type->containedTypeSize())
+      return fitTuple(*items, type, place);
+    if (kind == Kind::DictType && (value.isGenericDict() || value.isTuple()))
+      return fitDict(value, type, place);
+    if (kind == Kind::ClassType && value.isObject() && value.type() != type)
+      return fitObject(value, type, place);
+    if (value.type()->isSubtypeOf(*type))
+      return copyTo_ && value.isObject() ? fitObject(value, value.type(), place) : value;
+    for (const TypePtr& choice :
+         kind == Kind::UnionType ? type->containedTypes() : c10::ArrayRef<TypePtr>()) {
       try {
         return fit(value, choice, place);
       } catch (const Error&) {
         continue;
       }
     }
-    throw Error(fmt::format("{} should be {}, but is {}", place, type->repr_str(), value.isGenericDict() ? "a dict" : value.isList() ? "a list" : value.type()->repr_str()));
+    throw Error(fmt::format("{} should be {}, but is {}", place, type->repr_str(),
+                            value.isGenericDict() ? "a dict"
+                            : value.isList()      ? "a list"
+                                                  : value.type()->repr_str()));
   }
 
  private:
   IValue fitList(c10::ArrayRef<IValue> items, const TypePtr& element, const std::string& place) {
     c10::impl::GenericList list(element);
-    for (const IValue& item : items) list.push_back(fit(item, element, fmt::format("{}[{}]", place, list.size())));
+    for (const IValue& item : items)
+      list.push_back(fit(item, element, fmt::format("{}[{}]", place, list.size())));
     return list;
   }
 
   IValue fitTuple(c10::ArrayRef<IValue> items, const TypePtr& type, const std::string& place) {
     std::vector<IValue> elements;
-    for (const IValue& item : items) elements.push_back(fit(item, type->containedType(elements.size()), fmt::format("{}[{}]", place, elements.size())));
+    for (const IValue& item : items)
+      elements.push_back(fit(item, type->containedType(elements.size()),
+                             fmt::format("{}[{}]", place, elements.size())));
     return c10::ivalue::Tuple::createNamed(std::move(elements), type->expect<c10::TupleType>());
   }
 
@@ -72,7 +87,8 @@ class Fitter {
   IValue fitDict(const IValue& value, const TypePtr& type, const std::string& place) {
     c10::impl::GenericDict dict(type->containedType(0), type->containedType(1));
     const auto add = [&](const IValue& key, const IValue& item) {
-      dict.insert(fit(key, dict.keyType(), "a key of " + place), fit(item, dict.valueType(), c10::str(place, "[", key, "]")));
+      dict.insert(fit(key, dict.keyType(), "a key of " + place),
+                  fit(item, dict.valueType(), c10::str(place, "[", key, "]")));
     };
     if (value.isGenericDict()) {
       for (const auto& entry : value.toGenericDict()) add(entry.key(), entry.value());
@@ -80,7 +96,8 @@ class Fitter {
     }
     for (const IValue& entry : value.toTupleRef().elements()) {
       const auto pair = itemsOf(entry);
-      if (!pair || pair->size() != 2) throw Error(fmt::format("{} should be {}, but is a tuple", place, type->repr_str()));
+      if (!pair || pair->size() != 2)
+        throw Error(fmt::format("{} should be {}, but is a tuple", place, type->repr_str()));
       add(pair->front(), pair->back());
     }
     return dict;
@@ -89,11 +106,14 @@ class Fitter {
   IValue fitObject(const IValue& value, const TypePtr& wanted, const std::string& place) {
     if (torch::isCustomClass(value)) return value;
     const auto type = wanted->expect<c10::ClassType>();
-    const auto object = c10::ivalue::Object::create({type->compilation_unit(), type}, type->numAttributes());
+    const auto object =
+        c10::ivalue::Object::create({type->compilation_unit(), type}, type->numAttributes());
     for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
       const std::string& name = type->getAttributeName(slot);
-      if (!value.toObjectRef().type()->hasAttribute(name)) throw Error(fmt::format("{} has no attribute {}", place, name));
-      object->setSlot(slot, fit(value.toObjectRef().getAttr(name), type->getAttribute(slot), fmt::format("{}.{}", place, name)));
+      if (!value.toObjectRef().type()->hasAttribute(name))
+        throw Error(fmt::format("{} has no attribute {}", place, name));
+      object->setSlot(slot, fit(value.toObjectRef().getAttr(name), type->getAttribute(slot),
+                                fmt::format("{}.{}", place, name)));
     }
     return object;
   }
@@ -106,59 +126,76 @@ class Fitter {
 Request argumentsOf(const IValue& saved, const jit::Module& module) {
   if (saved.isTuple()) return saved.toTupleRef().elements().vec();
   const auto parameters = parametersOf(module);
-  if (!saved.isGenericDict() || parameters.empty() || parameters[0].type()->kind() == Kind::DictType) return {saved};
+  if (!saved.isGenericDict() || parameters.empty() ||
+      parameters[0].type()->kind() == Kind::DictType)
+    return {saved};
   const auto named = saved.toGenericDict();
   Request request;
   for (const c10::Argument& parameter : parameters) {
     const auto found = named.find(parameter.name());
-    if (found == named.end() && !parameter.default_value()) throw Error(fmt::format("it has no argument '{}'", parameter.name()));
-    request.push_back(found != named.end() ? found->value() : parameter.default_value().value_or(IValue()));
+    if (found == named.end() && !parameter.default_value())
+      throw Error(fmt::format("it has no argument '{}'", parameter.name()));
+    request.push_back(found != named.end() ? found->value()
+                                           : parameter.default_value().value_or(IValue()));
   }
   return request;
 }
 
 }  // namespace
 
-Request fitRequest(const Request& request, const jit::Module& module, std::optional<c10::Device> copyTo) {
+Request fitRequest(const Request& request, const jit::Module& module,
+                   std::optional<c10::Device> copyTo) {
   const auto parameters = parametersOf(module);
   Fitter fitter(copyTo);
   Request fitted;
   for (const c10::Argument& parameter : parameters) {
     const bool given = fitted.size() < request.size();
     if (!given && !parameter.default_value()) break;
-    fitted.push_back(fitter.fit(given ? request[fitted.size()] : parameter.default_value().value_or(IValue()), parameter.type(), parameter.name()));
+    fitted.push_back(
+        fitter.fit(given ? request[fitted.size()] : parameter.default_value().value_or(IValue()),
+                   parameter.type(), parameter.name()));
   }
-  if (fitted.size() != parameters.size() || request.size() > parameters.size()) throw Error(fmt::format("it has {} arguments", request.size()));
+  if (fitted.size() != parameters.size() || request.size() > parameters.size())
+    throw Error(fmt::format("it has {} arguments", request.size()));
   return fitted;
 }
 
 std::vector<Request> toRequests(const IValue& saved, const jit::Module& module) {
   const auto parameters = parametersOf(module);
-  const bool isListArgument = saved.isList() && !saved.toListRef().empty() && saved.toListRef()[0].isTensor() &&
-                              !parameters.empty() && parameters[0].type()->kind() == Kind::ListType;
+  const bool isListArgument = saved.isList() && !saved.toListRef().empty() &&
+                              saved.toListRef()[0].isTensor() && !parameters.empty() &&
+                              parameters[0].type()->kind() == Kind::ListType;
   std::vector<Request> requests;
-  for (const IValue& each : saved.isList() && !isListArgument ? saved.toListRef() : c10::ArrayRef(saved)) {
+  for (const IValue& each :
+       saved.isList() && !isListArgument ? saved.toListRef() : c10::ArrayRef(saved)) {
     try {
       requests.push_back(fitRequest(argumentsOf(each, module), module));
     } catch (const Error& error) {
-      throw Error(fmt::format("request {} does not fit {}: {}. Give a list of argument tuples.", requests.size(), signatureOf(module), error.what()));
+      throw Error(fmt::format("request {} does not fit {}: {}. Give a list of argument tuples.",
+                              requests.size(), signatureOf(module), error.what()));
     }
   }
   return requests;
 }
 
 std::vector<Request> loadRequests(const std::filesystem::path& path, const jit::Module& module) {
-  const auto refuse = [&](std::string_view reason) { return Error(fmt::format("{}: {}", path.string(), reason)); };
+  const auto refuse = [&](std::string_view reason) {
+    return Error(fmt::format("{}: {}", path.string(), reason));
+  };
   std::error_code error;
-  std::vector<char> bytes(std::filesystem::is_regular_file(path, error) ? std::filesystem::file_size(path) : 0);
+  std::vector<char> bytes(
+      std::filesystem::is_regular_file(path, error) ? std::filesystem::file_size(path) : 0);
   std::ifstream file(path, std::ios::binary);
-  if (!std::filesystem::is_regular_file(path, error) || !file.read(bytes.data(), std::ssize(bytes))) throw refuse("no such file, or it cannot be read. Check the path.");
+  if (!std::filesystem::is_regular_file(path, error) || !file.read(bytes.data(), std::ssize(bytes)))
+    throw refuse("no such file, or it cannot be read. Check the path.");
   IValue saved;
   try {
     saved = jit::pickle_load(bytes);
   } catch (const std::exception&) {
-    throw refuse("is not a file of requests, or is damaged. Write it with torch.save([(args...), ...]), from CPU tensors and plain "
-                 "lists, dicts, tuples, numbers and strings.");
+    throw refuse(
+        "is not a file of requests, or is damaged. Write it with torch.save([(args...), ...]), "
+        "from CPU tensors and plain "
+        "lists, dicts, tuples, numbers and strings.");
   }
   std::vector<Request> requests;
   try {

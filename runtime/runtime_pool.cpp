@@ -13,7 +13,9 @@ constexpr size_t kMaxIdleRuntimes = 256;
 
 size_t signatureOf(const c10::IValue& value) {
   // A tensor of no dimensions takes part in type promotion differently.
-  if (value.isTensor()) return static_cast<size_t>(value.toTensor().scalar_type()) * 2 + (value.toTensor().dim() == 0 ? 3 : 2);
+  if (value.isTensor())
+    return static_cast<size_t>(value.toTensor().scalar_type()) * 2 +
+           (value.toTensor().dim() == 0 ? 3 : 2);
   if (value.isGenericDict()) {
     // Most entries are like the first, and their keys need not be hashed.
     size_t signature = 0;
@@ -21,7 +23,8 @@ size_t signatureOf(const c10::IValue& value) {
     for (const auto& entry : value.toGenericDict()) {
       const size_t each = signatureOf(entry.value());
       if (first == 0) first = each;
-      if (each != first) signature += c10::hash_combine(c10::IValue::hash(entry.key()), each) * (each | 1);
+      if (each != first)
+        signature += c10::hash_combine(c10::IValue::hash(entry.key()), each) * (each | 1);
     }
     return c10::hash_combine(signature, first);
   }
@@ -31,7 +34,8 @@ size_t signatureOf(const c10::IValue& value) {
   if (value.isObject()) items = value.toObjectRef().slots();
   size_t signature = value.isDouble() ? 1 : 0;
   for (const c10::IValue& item : items) {
-    if (!item.isString() && !item.isInt()) signature = c10::hash_combine(signature, signatureOf(item));
+    if (!item.isString() && !item.isInt())
+      signature = c10::hash_combine(signature, signatureOf(item));
   }
   return signature;
 }
@@ -39,11 +43,13 @@ size_t signatureOf(const c10::IValue& value) {
 }  // namespace
 
 // A StaticModule edits the graph that it is given.
-RuntimePool::RuntimePool(const torch::jit::Module& module) : module_(module.clone(/*inplace=*/true), /*is_frozen=*/true) {}
+RuntimePool::RuntimePool(const torch::jit::Module& module)
+    : module_(module.clone(/*inplace=*/true), /*is_frozen=*/true) {}
 
 c10::IValue RuntimePool::run(Request request) {
   size_t signature = 0;
-  for (const c10::IValue& argument : request) signature = c10::hash_combine(signature, signatureOf(argument));
+  for (const c10::IValue& argument : request)
+    signature = c10::hash_combine(signature, signatureOf(argument));
   auto runtime = take(signature);
   const auto release = c10::make_scope_exit([&] { giveBack({signature, std::move(runtime)}); });
   return (*runtime)(std::move(request));

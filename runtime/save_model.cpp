@@ -22,7 +22,8 @@ class PendingFile {
     target_ = fs::weakly_canonical(fs::absolute(path), error);
     if (error) fail(error.value());
     const fs::file_status old = fs::status(target_, error);
-    if (fs::exists(old) && !fs::is_regular_file(old)) throw Error(fmt::format("{}: is not a regular file. Name another output.", path.string()));
+    if (fs::exists(old) && !fs::is_regular_file(old))
+      throw Error(fmt::format("{}: is not a regular file. Name another output.", path.string()));
     draft_ = target_.parent_path() / fmt::format(".recfuse-{:08x}.part", std::random_device()());
     descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (descriptor_ < 0) fail(errno);
@@ -53,8 +54,9 @@ class PendingFile {
 
  private:
   [[noreturn]] void fail(int code) const {
-    throw Error(fmt::format("{}: cannot be written: {}. Nothing was changed; check the folder and its free space.",
-                            shown_.string(), std::generic_category().message(code)));
+    throw Error(fmt::format(
+        "{}: cannot be written: {}. Nothing was changed; check the folder and its free space.",
+        shown_.string(), std::generic_category().message(code)));
   }
 
   fs::path shown_;
@@ -66,7 +68,8 @@ class PendingFile {
 
 }  // namespace
 
-void saveModel(const ModelFile& model, const fs::path& path, const std::function<void(const fs::path&)>& check) {
+void saveModel(const ModelFile& model, const fs::path& path,
+               const std::function<void(const fs::path&)>& check) {
   PendingFile file(path);
   const auto writer = [&](const void* data, size_t size) {
     file.append({static_cast<const char*>(data), size});

@@ -81,7 +81,8 @@ template <int N>
 RECFUSE_INLINE Vector<uint16_t, N> narrowToHalves(Vector<float, N> floats) {
   using Halves = Vector<uint16_t, N>;
 #ifdef __AVX512F__
-  if constexpr (N == 16) return __builtin_bit_cast(Halves, _mm512_maskz_cvtps_ph(0xffff, floats, 0));
+  if constexpr (N == 16)
+    return __builtin_bit_cast(Halves, _mm512_maskz_cvtps_ph(0xffff, floats, 0));
 #endif
   Halves halves{};
 #ifdef __F16C__

@@ -88,7 +88,8 @@ __attribute__((noinline)) bool poolColumns(const PoolJob& shared, int64_t column
     for (int k = 0; k < Count; ++k) {
       auto result = roundSum<Type, N>(sums[k]);
       if (divides) {
-        result = roundTo<Type, N>(result / roundTo<Type, 1>(splat<1>(static_cast<float>(length)))[0]);
+        result =
+            roundTo<Type, N>(result / roundTo<Type, 1>(splat<1>(static_cast<float>(length)))[0]);
       }
       if (job.output.type == Number::F32) {
         store(out + int64_t{k} * N * 4, result);
@@ -117,9 +118,11 @@ bool poolStrips(const PoolJob& job, int64_t column = 0) {
 inline bool pool(const PoolJob& job) {
   return withFloatType(job.table.type, [&]<Number Type>(FloatTag<Type>) {
     if (job.weights != nullptr) {
-      return job.ids.wide ? poolStrips<Type, int64_t, true>(job) : poolStrips<Type, int32_t, true>(job);
+      return job.ids.wide ? poolStrips<Type, int64_t, true>(job)
+                          : poolStrips<Type, int32_t, true>(job);
     }
-    return job.ids.wide ? poolStrips<Type, int64_t, false>(job) : poolStrips<Type, int32_t, false>(job);
+    return job.ids.wide ? poolStrips<Type, int64_t, false>(job)
+                        : poolStrips<Type, int32_t, false>(job);
   });
 }
 

@@ -26,7 +26,8 @@ RECFUSE_INLINE V scanLanes(V value) {
     return value;
   } else {
     constexpr auto kPick = [](int lane) { return lane & Block ? lane / Block * Block - 1 : -1; };
-    return scanLanes<N, Block * 2>(value + pickLanes<kPick>(value, std::make_integer_sequence<int, N>{}));
+    return scanLanes<N, Block * 2>(value +
+                                   pickLanes<kPick>(value, std::make_integer_sequence<int, N>{}));
   }
 }
 
@@ -64,7 +65,8 @@ void scanRowAs(const ScanJob& job, int64_t row) {
     to += sizeof(Out);
     --count;
   }
-  if (job.wideSum && sizeof(Out) == 8) return scanInclusive<In, uint64_t, int64_t, Out>(from, to, count);
+  if (job.wideSum && sizeof(Out) == 8)
+    return scanInclusive<In, uint64_t, int64_t, Out>(from, to, count);
   scanInclusive<In, uint32_t, int32_t, Out>(from, to, count);
 }
 

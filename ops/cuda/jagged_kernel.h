@@ -13,9 +13,9 @@ struct GatherKernel {
     int32_t elementSize;
   };
 
-  Stream streams[2];  // the second has no size if unused
-  const int32_t* order;  // null for the identity
-  Integers inputStarts;  // no data if each segment is inputStep long
+  Stream streams[2];      // the second has no size if unused
+  const int32_t* order;   // null for the identity
+  Integers inputStarts;   // no data if each segment is inputStep long
   Integers outputStarts;  // likewise; has an entry for the end
   int64_t inputStep;
   int64_t outputStep;

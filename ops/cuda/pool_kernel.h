@@ -26,7 +26,9 @@ struct PoolKernel {
     const bool single = job.boundsKind == Bounds::OnePerBag;
     const bool endsWithIds = job.boundsKind == Bounds::Starts && bag + 1 == job.bags;
     const int64_t start = single ? bag : integerAt(job.bounds, bag);
-    const int64_t end = single ? bag + 1 : endsWithIds ? job.idCount : integerAt(job.bounds, bag + 1);
+    const int64_t end = single        ? bag + 1
+                        : endsWithIds ? job.idCount
+                                      : integerAt(job.bounds, bag + 1);
     if (start < 0 || start > end || end > job.idCount) {
       return Memory::fail("the lengths do not fit the ids of feature", job.feature);
     }
@@ -46,8 +48,9 @@ struct PoolKernel {
     if (job.mean && end > start) sum /= static_cast<float>(end - start);
     // A feature that no output uses is only checked.
     if (job.output.data == nullptr) return;
-    storeFloat<Memory>(job.output.data + bag * job.output.rowStride + column * job.output.elementSize,
-                       job.output.type, roundFloat(sum, table.type));
+    storeFloat<Memory>(
+        job.output.data + bag * job.output.rowStride + column * job.output.elementSize,
+        job.output.type, roundFloat(sum, table.type));
   }
 };
 

@@ -53,7 +53,8 @@ struct ScanKernel {
   }
   template <class Memory>
   RECFUSE_EVERYWHERE static void storeTile(const ScanRow& row, int64_t tile, int64_t thread,
-                                           const uint64_t (&sums)[kItemsPerThread], uint64_t carry) {
+                                           const uint64_t (&sums)[kItemsPerThread],
+                                           uint64_t carry) {
     RECFUSE_UNROLL
     for (int k = 0; k < kItemsPerThread; ++k) {
       const int64_t i = tile + thread * kItemsPerThread + k;

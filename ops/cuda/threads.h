@@ -45,7 +45,8 @@ template <class Memory, class Kernel>
 RECFUSE_EVERYWHERE void runThread(const Kernel& kernel, int64_t blocks, int64_t block,
                                   int64_t thread) {
   const int64_t items = kernel.workItems();
-  for (int64_t item = block * kBlockThreads + thread; item < items; item += blocks * kBlockThreads) {
+  for (int64_t item = block * kBlockThreads + thread; item < items;
+       item += blocks * kBlockThreads) {
     kernel.template run<Memory>(item);
   }
 }
@@ -73,7 +74,8 @@ RECFUSE_EVERYWHERE float readFloat(const char* from, Number type) {
 
 RECFUSE_EVERYWHERE float roundFloat(float value, Number type) {
   if (type == Number::F32) return value;
-  return type == Number::F16 ? static_cast<float>(Half(value)) : static_cast<float>(BFloat16(value));
+  return type == Number::F16 ? static_cast<float>(Half(value))
+                             : static_cast<float>(BFloat16(value));
 }
 
 template <class Memory>

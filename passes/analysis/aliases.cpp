@@ -7,13 +7,16 @@
 namespace recfuse {
 namespace {
 
-bool isMutable(const Value* value) { return holdsTensor(value->type()) || holdsContainer(value->type()); }
+bool isMutable(const Value* value) {
+  return holdsTensor(value->type()) || holdsContainer(value->type());
+}
 
 // A tuple, or a list or dict built only to be read. It stands for its elements, and joins nothing:
 // the inputs of a cat stay apart.
 bool isBundle(const Node* node) {
   const c10::Symbol kind = node->kind();
-  return (kind == c10::prim::TupleConstruct || kind == c10::prim::ListConstruct || kind == c10::prim::DictConstruct) &&
+  return (kind == c10::prim::TupleConstruct || kind == c10::prim::ListConstruct ||
+          kind == c10::prim::DictConstruct) &&
          !hasMark(node, Mark::Mutable);
 }
 
@@ -23,8 +26,12 @@ void forEachMutable(Value* value, const std::function<void(Value*)>& visit) {
   for (Value* element : value->node()->inputs()) forEachMutable(element, visit);
 }
 
-bool isBetween(Node* node, Node* a, Node* b) {
-  return node != a && node != b && a->isBefore(node) != b->isBefore(node);
+// `nodes` are in graph order.
+bool anyBetween(const std::vector<Node*>& nodes, Node* a, Node* b) {
+  if (b->isBefore(a)) std::swap(a, b);
+  const auto next = std::ranges::partition_point(
+      nodes, [&](const Node* node) { return node == a || node->isBefore(a); });
+  return next != nodes.end() && *next != b && (*next)->isBefore(b);
 }
 
 }  // namespace
@@ -118,56 +125,57 @@ void Aliases::noteEffects(Node* node) {
   // One error may stand in for another.
   if (node->kind() == c10::prim::RaiseException || !hasEffect(node)) return;
   const bool trusted = isTrusted(node);
-  Effect effect{node, !trusted || (node->hasSideEffects() && node->kind() != c10::prim::SetAttr), {}};
+  bool visible = !trusted || (node->hasSideEffects() && node->kind() != c10::prim::SetAttr);
   for (size_t i = 0; i < node->inputs().size(); ++i) {
     if (!writesTo(node, i)) continue;
     const TypePtr& type = node->input(i)->type();
     // aten's ops on a list change the list; aten::_foreach_add_ and unknown ops change its tensors.
-    const bool onlyContainer = trusted && isContainer(type) && !nameOf(node).starts_with("aten::_foreach") &&
+    const bool onlyContainer = trusted && isContainer(type) &&
+                               !nameOf(node).starts_with("aten::_foreach") &&
                                !nameOf(node).starts_with("fbgemm::");
     forEachMutable(node->input(i), [&](Value* part) {
       const size_t index = find(part);
-      effect.writtenGroups.push_back(index);
-      effect.visible |= isShared(part) || part->node()->kind() == c10::prim::Constant;
+      groups_[index].writers.push_back(node);
+      visible |= isShared(part) || part->node()->kind() == c10::prim::Constant;
       groups_[index].written |= !onlyContainer;
       groups_[index].reshaped |= !onlyContainer && reshapes(node, i);
       if (!isShared(part)) return;
       holdsType(type, [&](const TypePtr& inner) {
-        if (isContainer(inner)) writtenSharedTypes_.push_back(inner);
+        const auto isSame = [&](const TypePtr& known) { return *known == *inner; };
+        if (isContainer(inner) && std::ranges::none_of(writtenSharedTypes_, isSame))
+          writtenSharedTypes_.push_back(inner);
         return onlyContainer;
       });
     });
   }
-  effects_.push_back(std::move(effect));
+  if (visible) visibleEffects_.push_back(node);
 }
 
 bool Aliases::writesShared(const TypePtr& type) const {
   if (type->kind() == c10::TypeKind::TensorType) return groups_[root(kOutside)].written;
-  return std::ranges::any_of(writtenSharedTypes_, [&](const TypePtr& written) { return type->isSubtypeOf(*written); });
+  return std::ranges::any_of(writtenSharedTypes_,
+                             [&](const TypePtr& written) { return type->isSubtypeOf(*written); });
 }
 
 bool Aliases::nothingVisibleBetween(Node* a, Node* b) const {
-  return a->owningBlock() == b->owningBlock() && std::ranges::none_of(effects_, [&](const Effect& effect) {
-           return effect.visible && isBetween(effect.node, a, b);
-         });
+  return a->owningBlock() == b->owningBlock() && !anyBetween(visibleEffects_, a, b);
 }
 
 bool Aliases::isUnchangedBetween(Value* value, Node* a, Node* b) const {
   bool unchanged = true;
   forEachMutable(value, [&](Value* part) {
-    const size_t group = find(part);
-    unchanged = unchanged && std::ranges::none_of(effects_, [&](const Effect& effect) {
-                  // Across blocks there may be a loop, which brings later writes in between.
-                  return std::ranges::count(effect.writtenGroups, group) > 0 &&
-                         (a->owningBlock() != b->owningBlock() || isBetween(effect.node, a, b));
-                });
+    // Across blocks there may be a loop, which brings later writes in between.
+    const std::vector<Node*>& writers = groupOf(part).writers;
+    unchanged = unchanged && (a->owningBlock() == b->owningBlock() ? !anyBetween(writers, a, b)
+                                                                   : writers.empty());
   });
   return unchanged;
 }
 
 bool Aliases::canMove(Node* node, Node* place) const {
   return nothingVisibleBetween(node, place) &&
-         std::ranges::all_of(node->inputs(), [&](Value* input) { return isUnchangedBetween(input, node, place); });
+         std::ranges::all_of(node->inputs(),
+                             [&](Value* input) { return isUnchangedBetween(input, node, place); });
 }
 
 void Aliases::replace(Value* old, Value* fresh) {

@@ -1,7 +1,8 @@
 // Which values may share memory, and what happens to that memory anywhere in the graph.
 //
 // torch's AliasDb puts every attribute and every tensor out of a list into one set, so one write
-// to a request taints all the weights. Here a constant is apart until the graph mixes it with others.
+// to a request taints all the weights. Here a constant is apart until the graph mixes it with
+// others.
 #pragma once
 
 #include <unordered_map>
@@ -41,11 +42,7 @@ class Aliases {
     bool reshaped = false;
     bool layoutRead = false;
     bool returned = false;
-  };
-  struct Effect {
-    Node* node;
-    bool visible;
-    std::vector<size_t> writtenGroups;
+    std::vector<Node*> writers;  // of tensors and containers, in order
   };
   static constexpr size_t kOutside = 0;
 
@@ -62,7 +59,7 @@ class Aliases {
   std::unordered_map<size_t, size_t> groupByValue_;
   std::unordered_map<const void*, size_t> groupByStorage_;
   std::vector<TypePtr> writtenSharedTypes_;
-  std::vector<Effect> effects_;
+  std::vector<Node*> visibleEffects_;  // in order
 };
 
 // The identity of the memory under a tensor.

@@ -5,9 +5,13 @@
 namespace recfuse {
 namespace {
 
-int64_t wrappingAdd(int64_t a, int64_t b) { return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b)); }
+int64_t wrappingAdd(int64_t a, int64_t b) {
+  return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
+}
 
-int64_t wrappingMultiply(int64_t a, int64_t b) { return static_cast<int64_t>(static_cast<uint64_t>(a) * static_cast<uint64_t>(b)); }
+int64_t wrappingMultiply(int64_t a, int64_t b) {
+  return static_cast<int64_t>(static_cast<uint64_t>(a) * static_cast<uint64_t>(b));
+}
 
 }  // namespace
 
@@ -36,12 +40,16 @@ LinearSum operator*(const LinearSum& sum, int64_t factor) {
 }
 
 bool isModest(const LinearSum& sum) {
-  const auto within = [](int64_t value, int bits) { return value > -(int64_t{1} << bits) && value < int64_t{1} << bits; };
-  return within(sum.constant, 48) && std::ranges::all_of(sum.terms, [&](const auto& term) { return within(term.second, 20); });
+  const auto within = [](int64_t value, int bits) {
+    return value > -(int64_t{1} << bits) && value < int64_t{1} << bits;
+  };
+  return within(sum.constant, 48) &&
+         std::ranges::all_of(sum.terms, [&](const auto& term) { return within(term.second, 20); });
 }
 
 Condition negate(const Condition& condition) {
-  if (condition.relation == Relation::Positive) return {number(1) - condition.sum, Relation::Positive};
+  if (condition.relation == Relation::Positive)
+    return {number(1) - condition.sum, Relation::Positive};
   return {condition.sum, condition.relation == Relation::Zero ? Relation::NonZero : Relation::Zero};
 }
 
@@ -49,8 +57,10 @@ std::pair<Knowledge::Terms, Knowledge::Interval> Knowledge::normalize(const Cond
   const bool flipped = condition.sum.terms.at(0).second < 0;
   const LinearSum sum = condition.sum * (flipped ? -1 : 1);
   const int64_t zero = -sum.constant;
-  if (condition.relation != Relation::Positive) return {sum.terms, {zero, zero, condition.relation == Relation::Zero}};
-  return {sum.terms, flipped ? Interval{INT64_MIN, zero - 1, true} : Interval{zero + 1, INT64_MAX, true}};
+  if (condition.relation != Relation::Positive)
+    return {sum.terms, {zero, zero, condition.relation == Relation::Zero}};
+  return {sum.terms,
+          flipped ? Interval{INT64_MIN, zero - 1, true} : Interval{zero + 1, INT64_MAX, true}};
 }
 
 void Knowledge::learn(const Condition& condition) {
@@ -60,7 +70,8 @@ void Knowledge::learn(const Condition& condition) {
   log_.back()->push_back(interval);
 }
 
-std::optional<bool> Knowledge::decide(const Condition& condition, std::optional<int64_t> floor) const {
+std::optional<bool> Knowledge::decide(const Condition& condition,
+                                      std::optional<int64_t> floor) const {
   if (const auto value = asNumber(condition.sum)) return satisfies(*value, condition.relation);
   const auto [terms, asked] = normalize(condition);
   int64_t low = floor.value_or(INT64_MIN);

@@ -19,14 +19,19 @@ inline LinearSum operator-(const LinearSum& a, const LinearSum& b) { return a + 
 bool isModest(const LinearSum& sum);
 
 inline Condition equal(const LinearSum& a, const LinearSum& b) { return {a - b, Relation::Zero}; }
-inline Condition greater(const LinearSum& a, const LinearSum& b) { return {a - b, Relation::Positive}; }
-inline Condition atLeast(const LinearSum& a, const LinearSum& b) { return greater(a + number(1), b); }
+inline Condition greater(const LinearSum& a, const LinearSum& b) {
+  return {a - b, Relation::Positive};
+}
+inline Condition atLeast(const LinearSum& a, const LinearSum& b) {
+  return greater(a + number(1), b);
+}
 Condition negate(const Condition& condition);
 
 class Knowledge {
  public:
   void learn(const Condition& condition);
-  // `floor` is a known lower bound of the condition's terms, once their first coefficient is positive.
+  // `floor` is a known lower bound of the condition's terms, once their first coefficient is
+  // positive.
   std::optional<bool> decide(const Condition& condition, std::optional<int64_t> floor) const;
 
   size_t size() const { return log_.size(); }

@@ -20,9 +20,11 @@ auto unanimous(size_t count, const Read& read) -> decltype(read(0)) {
 
 }  // namespace
 
-Assumptions::Assumptions(const std::vector<std::vector<c10::IValue>>& samples, DeviceRule device) : device_(device) {
+Assumptions::Assumptions(const std::vector<std::vector<c10::IValue>>& samples, DeviceRule device)
+    : device_(device) {
   parts_[0].guarded = true;
-  for (const auto& sample : samples) parts_[0].samples.emplace_back(c10::ivalue::Tuple::create(sample));
+  for (const auto& sample : samples)
+    parts_[0].samples.emplace_back(c10::ivalue::Tuple::create(sample));
 }
 
 PartId Assumptions::part(PartId parent, const c10::IValue& indexOrKey, const c10::TypePtr& type) {
@@ -97,13 +99,16 @@ bool Assumptions::assumeOfTensor(PartId id, const std::function<bool(const at::T
   return samplesAllow([&](size_t i) {
            const auto& sample = parts_[id].samples[i];
            return sample && sample->isTensor() && holds(sample->toTensor());
-         }) && assumePresent(id);
+         }) &&
+         assumePresent(id);
 }
 
 bool Assumptions::assumeDtype(PartId part, DtypeSet dtypes) {
   const DtypeSet both = dtypesOf(part) & dtypes;
   if (both == dtypesOf(part)) return true;
-  const auto fits = [&](const at::Tensor& sample) { return (dtypeBit(sample.scalar_type()) & both) != 0; };
+  const auto fits = [&](const at::Tensor& sample) {
+    return (dtypeBit(sample.scalar_type()) & both) != 0;
+  };
   if (both == 0 || !assumeOfTensor(part, fits)) return false;
   parts_[part].expected.dtypes = both;
   return true;
@@ -112,14 +117,17 @@ bool Assumptions::assumeDtype(PartId part, DtypeSet dtypes) {
 void Assumptions::settleDtype(PartId id) {
   const auto dtype = unanimous(sampleCount(), [&](size_t i) {
     const auto& sample = parts_[id].samples[i];
-    return sample && sample->isTensor() ? std::optional(sample->toTensor().scalar_type()) : std::nullopt;
+    return sample && sample->isTensor() ? std::optional(sample->toTensor().scalar_type())
+                                        : std::nullopt;
   });
   if (dtype && isPlanDtype(*dtype)) assumeDtype(id, dtypeBit(*dtype));
 }
 
 bool Assumptions::assumeContiguous(PartId part) {
   bool& contiguous = parts_[part].expected.contiguous;
-  contiguous = contiguous || assumeOfTensor(part, [](const at::Tensor& sample) { return sample.is_contiguous(); });
+  contiguous = contiguous || assumeOfTensor(part, [](const at::Tensor& sample) {
+                 return sample.is_contiguous();
+               });
   return contiguous;
 }
 
@@ -128,7 +136,8 @@ DeviceRule Assumptions::assumeDevice() {
   return device_;
 }
 
-LinearSum Assumptions::intern(const std::tuple<int, size_t, int64_t, LinearSum>& key, const Quantity& quantity) {
+LinearSum Assumptions::intern(const std::tuple<int, size_t, int64_t, LinearSum>& key,
+                              const Quantity& quantity) {
   const auto [found, added] = quantityIds_.try_emplace(key, quantities_.size());
   if (added) quantities_.push_back(quantity);
   return resolve({.terms = {{found->second, 1}}});
@@ -145,17 +154,20 @@ LinearSum Assumptions::unknown(size_t value, int64_t aspect, bool nonNegative) {
 
 LinearSum Assumptions::quotient(const LinearSum& dividend, int64_t divisor) {
   LinearSum sum = resolve(dividend);
-  if (std::ranges::all_of(sum.terms, [&](const auto& term) { return term.second % divisor == 0; })) {
+  if (std::ranges::all_of(sum.terms,
+                          [&](const auto& term) { return term.second % divisor == 0; })) {
     for (auto& term : sum.terms) term.second /= divisor;
     sum.constant = floorDivide(sum.constant, divisor);
     return sum;
   }
   const bool nonNegative = hasFloorOfZero(sum) && sum.constant >= 0;
-  return intern({static_cast<int>(Measure::Kind::Quotient), 0, divisor, sum},
-                {.measure = {Measure::Kind::Quotient, 0, divisor, sum}, .nonNegative = nonNegative});
+  return intern(
+      {static_cast<int>(Measure::Kind::Quotient), 0, divisor, sum},
+      {.measure = {Measure::Kind::Quotient, 0, divisor, sum}, .nonNegative = nonNegative});
 }
 
-std::optional<int64_t> Assumptions::divisorOf(const LinearSum& sum, const LinearSum& dividend) const {
+std::optional<int64_t> Assumptions::divisorOf(const LinearSum& sum,
+                                              const LinearSum& dividend) const {
   if (sum.constant != 0 || sum.terms.size() != 1 || sum.terms[0].second != 1) return std::nullopt;
   const Measure& measure = quantities_[sum.terms[0].first].measure;
   const bool divides = measure.kind == Measure::Kind::Quotient && measure.dividend == dividend;
@@ -181,10 +193,11 @@ LinearSum Assumptions::settle(const LinearSum& sum) {
     const Quantity& quantity = quantities_[term.first];
     const Measure& measure = quantity.measure;
     // One sample cannot tell an int that is a setting from one that is data.
-    const bool isSetting = measure.kind == Kind::Scalar &&
-                           (sampleCount() > 1 || parts_[measure.part].type->kind() == c10::TypeKind::BoolType);
-    const bool describesModel = measure.kind == Kind::Rank || measure.kind == Kind::Length || isSetting ||
-                                (measure.kind == Kind::Size && measure.parameter > 0);
+    const bool isSetting =
+        measure.kind == Kind::Scalar &&
+        (sampleCount() > 1 || parts_[measure.part].type->kind() == c10::TypeKind::BoolType);
+    const bool describesModel = measure.kind == Kind::Rank || measure.kind == Kind::Length ||
+                                isSetting || (measure.kind == Kind::Size && measure.parameter > 0);
     const LinearSum alone{.terms = {{term.first, 1}}};
     if (!quantity.guardable || !describesModel) break;
     const auto value = unanimous(sampleCount(), [&](size_t i) { return evaluate(alone, i); });
@@ -199,7 +212,8 @@ std::optional<int64_t> Assumptions::evaluate(const LinearSum& sum, size_t sample
     const Measure& measure = quantities_[id].measure;
     std::optional<int64_t> value;
     if (measure.kind == Measure::Kind::Quotient) {
-      if (const auto dividend = evaluate(measure.dividend, sample)) value = floorDivide(*dividend, measure.parameter);
+      if (const auto dividend = evaluate(measure.dividend, sample))
+        value = floorDivide(*dividend, measure.parameter);
     } else if (const auto& item = parts_[measure.part].samples[sample]) {
       value = takeMeasure(*item, measure.kind, measure.parameter);
     }
@@ -213,12 +227,15 @@ bool Assumptions::collectParts(const LinearSum& sum, std::vector<PartId>& parts)
   return std::ranges::all_of(sum.terms, [&](const auto& term) {
     const Quantity& quantity = quantities_[term.first];
     parts.push_back(quantity.measure.part);
-    return quantity.guardable && canGuard(parts.back()) && collectParts(quantity.measure.dividend, parts);
+    return quantity.guardable && canGuard(parts.back()) &&
+           collectParts(quantity.measure.dividend, parts);
   });
 }
 
 bool Assumptions::hasFloorOfZero(const LinearSum& sum) const {
-  return std::ranges::all_of(sum.terms, [&](const auto& term) { return term.second > 0 && quantities_[term.first].nonNegative; });
+  return std::ranges::all_of(sum.terms, [&](const auto& term) {
+    return term.second > 0 && quantities_[term.first].nonNegative;
+  });
 }
 
 bool Assumptions::isAbout(const LinearSum& sum, Measure::Kind kind) const {
@@ -267,7 +284,8 @@ std::optional<bool> Assumptions::assumeNotEmpty(const Condition& condition) {
   LinearSum size = resolve(condition.sum);
   size = size * (hasFloorOfZero(size) ? 1 : -1);
   size.constant = 0;
-  if (size.terms.empty() || !hasFloorOfZero(size) || isAbout(size, Measure::Kind::Rank)) return std::nullopt;
+  if (size.terms.empty() || !hasFloorOfZero(size) || isAbout(size, Measure::Kind::Rank))
+    return std::nullopt;
   const Condition notEmpty = greater(size, number(0));
   Knowledge ordinary;
   ordinary.learn(notEmpty);
@@ -275,8 +293,24 @@ std::optional<bool> Assumptions::assumeNotEmpty(const Condition& condition) {
   return outcome && assume(notEmpty) ? outcome : std::nullopt;
 }
 
+std::optional<bool> Assumptions::assumeLikely(const Condition& condition) {
+  const LinearSum sum = resolve(condition.sum);
+  std::vector<PartId> parts;
+  if (!enabled() || !collectParts(sum, parts)) return std::nullopt;
+  if (sampleCount() == 0 && sum.terms.size() == 1 && isAbout(sum, Measure::Kind::Rank)) {
+    assume(equal({.terms = {{sum.terms[0].first, 1}}}, number(1)));
+  }
+  const auto outcome = unanimous(sampleCount(), [&](size_t i) {
+    const auto value = evaluate(sum, i);
+    return value ? std::optional(satisfies(*value, condition.relation)) : std::nullopt;
+  });
+  if (outcome) assume(*outcome ? condition : negate(condition));
+  return decide(condition);
+}
+
 bool Assumptions::empty() const {
-  return !usesDevice_ && std::none_of(parts_.begin() + 1, parts_.end(), [](const Part& part) { return part.guarded; });
+  return !usesDevice_ && std::none_of(parts_.begin() + 1, parts_.end(),
+                                      [](const Part& part) { return part.guarded; });
 }
 
 Assumptions::Guard Assumptions::guard() const {
@@ -304,7 +338,8 @@ Assumptions::Guard Assumptions::guard() const {
     }
     return sum;
   };
-  for (const Condition& condition : conditions_) plan.conditions.push_back({renumber(condition.sum), condition.relation});
+  for (const Condition& condition : conditions_)
+    plan.conditions.push_back({renumber(condition.sum), condition.relation});
   return guard;
 }
 

@@ -24,7 +24,8 @@ class Assumptions {
   PartId part(PartId parent, const c10::IValue& indexOrKey, const c10::TypePtr& type);
 
   bool assumePresent(PartId part);
-  // If the samples do not settle it, the part is optional, and nothing is assumed of it from then on.
+  // If the samples do not settle it, the part is optional, and nothing is assumed of it from then
+  // on.
   std::optional<Presence> settlePresence(PartId part);
   std::optional<std::string> settleText(PartId part);
   DtypeSet dtypesOf(PartId part) const { return parts_[part].expected.dtypes; }
@@ -49,6 +50,8 @@ class Assumptions {
   bool assume(const Condition& condition);
   // The outcome for a request that is not empty, if the condition only asks that.
   std::optional<bool> assumeNotEmpty(const Condition& condition);
+  // The outcome on which all the samples agree. With no samples, tensors are guessed to be 1-D.
+  std::optional<bool> assumeLikely(const Condition& condition);
   bool isAbout(const LinearSum& sum, Measure::Kind kind) const;
   // Changes whenever shapes that were worked out earlier could now be more exact.
   size_t revision() const { return revision_; }
@@ -81,7 +84,8 @@ class Assumptions {
   bool canGuard(PartId part) const;
   bool assumeOfTensor(PartId part, const std::function<bool(const at::Tensor&)>& holds);
   void guardPart(PartId part, Presence presence);
-  LinearSum intern(const std::tuple<int, size_t, int64_t, LinearSum>& key, const Quantity& quantity);
+  LinearSum intern(const std::tuple<int, size_t, int64_t, LinearSum>& key,
+                   const Quantity& quantity);
   std::optional<int64_t> evaluate(const LinearSum& sum, size_t sample) const;
   bool collectParts(const LinearSum& sum, std::vector<PartId>& parts) const;
   bool hasFloorOfZero(const LinearSum& sum) const;

@@ -7,7 +7,8 @@ namespace {
 
 class ColumnTracer {
  public:
-  ColumnTracer(PassContext& context, Node* reader) : context_(context), facts_(context.facts), reader_(reader) {}
+  ColumnTracer(PassContext& context, Node* reader)
+      : context_(context), facts_(context.facts), reader_(reader) {}
 
   ColumnWindow trace(Value* tensor) {
     constexpr int kMaxSteps = 16;
@@ -36,7 +37,9 @@ class ColumnTracer {
       return start && length ? within(trace(node->input(0)), *start, *length) : std::nullopt;
     }
     // The others copy, and that copy would now be made later.
-    if (!context_.aliases.canMove(node, reader_) || !context_.aliases.isUnchangedBetween(tensor, node, reader_)) return std::nullopt;
+    if (!context_.aliases.canMove(node, reader_) ||
+        !context_.aliases.isUnchangedBetween(tensor, node, reader_))
+      return std::nullopt;
     if (const auto dtype = facts_.settledCast(node)) {
       ColumnWindow window = trace(node->input(0));
       if (window.source.spec.cast) return std::nullopt;
@@ -47,7 +50,8 @@ class ColumnTracer {
   }
 
   static Result within(ColumnWindow window, int64_t start, int64_t length) {
-    if (start < 0 || length < 0 || start > kMaxPlanValue || length > kMaxPlanValue - start) return std::nullopt;
+    if (start < 0 || length < 0 || start > kMaxPlanValue || length > kMaxPlanValue - start)
+      return std::nullopt;
     if (!window.require(start + length, false)) return std::nullopt;
     window.column += start;
     window.width = length;
@@ -55,7 +59,9 @@ class ColumnTracer {
   }
 
   Result ofPiece(Node* split, Value* piece) {
-    if ((!isSplit(split) && !isOp(split, "aten::chunk")) || !isColumns(split->input(0), split->input(2), facts_)) return std::nullopt;
+    if ((!isSplit(split) && !isOp(split, "aten::chunk")) ||
+        !isColumns(split->input(0), split->input(2), facts_))
+      return std::nullopt;
     ColumnWindow window = trace(split->input(0));
     const auto widths = splitWidths(split, window.width, facts_);
     if (!widths || widths->size() != piece->node()->outputs().size() ||
@@ -73,7 +79,8 @@ class ColumnTracer {
     const auto end = isNone(slice->input(3)) ? INT64_MAX : facts_.settledInt(slice->input(3));
     if (!start || !end || constantInt(slice->input(4)) != 1) return std::nullopt;
     // x[:, a:b] first slices all the rows.
-    if (constantInt(slice->input(1)) == 0) return *start == 0 && *end == INT64_MAX ? Result(trace(base)) : std::nullopt;
+    if (constantInt(slice->input(1)) == 0)
+      return *start == 0 && *end == INT64_MAX ? Result(trace(base)) : std::nullopt;
     if (!isColumns(base, slice->input(1), facts_)) return std::nullopt;
     const ColumnWindow window = trace(base);
     if (!window.width) {
@@ -82,7 +89,9 @@ class ColumnTracer {
                         facts_.assume(atLeast(facts_.size(window.source.tensor, 1), number(*end)));
       return fits ? within(window, *start, *end - *start) : std::nullopt;
     }
-    const auto clamp = [&](int64_t at) { return std::clamp<int64_t>(at < 0 ? at + *window.width : at, 0, *window.width); };
+    const auto clamp = [&](int64_t at) {
+      return std::clamp<int64_t>(at < 0 ? at + *window.width : at, 0, *window.width);
+    };
     return within(window, clamp(*start), std::max<int64_t>(clamp(*end) - clamp(*start), 0));
   }
 
@@ -95,8 +104,11 @@ class ColumnTracer {
     if (!sizes || sizes->size() != 2 || !facts_.assumeRank(row, 2)) return std::nullopt;
     const auto width = facts_.settledSize(row, 1);
     const auto across = facts_.settledInt(sizes->back());
-    if (width > kMaxPlanValue || (expands ? !width || (across != -1 && across != width) : across != 1)) return std::nullopt;
-    const ColumnSource spec{.width = width.value_or(0), .broadcast = expands ? Broadcast::Expand : Broadcast::Tile};
+    if (width > kMaxPlanValue ||
+        (expands ? !width || (across != -1 && across != width) : across != 1))
+      return std::nullopt;
+    const ColumnSource spec{.width = width.value_or(0),
+                            .broadcast = expands ? Broadcast::Expand : Broadcast::Tile};
     return ColumnWindow{{row, spec, sizes->front()}, 0, width, {}};
   }
 
@@ -116,6 +128,8 @@ bool ColumnWindow::require(int64_t columns, bool exact) {
   return true;
 }
 
-ColumnWindow traceColumns(Value* tensor, Node* reader, PassContext& context) { return ColumnTracer(context, reader).trace(tensor); }
+ColumnWindow traceColumns(Value* tensor, Node* reader, PassContext& context) {
+  return ColumnTracer(context, reader).trace(tensor);
+}
 
 }  // namespace recfuse

@@ -5,7 +5,8 @@
 
 namespace recfuse {
 
-// Whether the node's schema tells the truth about it. Other ops may write to all that they are given.
+// Whether the node's schema tells the truth about it. Other ops may write to all that they are
+// given.
 bool isTrusted(const Node* node);
 
 bool writesTo(Node* node, size_t input);

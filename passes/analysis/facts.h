@@ -1,5 +1,5 @@
-// What can be told about a run-time value from the nodes that make it. Queries walk back through the
-// graph; where they reach the request, they may add assumptions to the guard.
+// What can be told about a run-time value from the nodes that make it. Queries walk back through
+// the graph; where they reach the request, they may add assumptions to the guard.
 //
 // A fact holds wherever its value is defined, given the guard. Each query has a file of its own:
 // facts_request, facts_integers, facts_shapes, facts_dtypes, facts_placement and facts_safety.
@@ -13,7 +13,8 @@
 namespace recfuse {
 
 inline constexpr DtypeSet kIndexDtypes = dtypeBit(c10::kInt) | dtypeBit(c10::kLong);
-inline constexpr DtypeSet kFloatDtypes = dtypeBit(c10::kFloat) | dtypeBit(c10::kHalf) | dtypeBit(c10::kBFloat16);
+inline constexpr DtypeSet kFloatDtypes =
+    dtypeBit(c10::kFloat) | dtypeBit(c10::kHalf) | dtypeBit(c10::kBFloat16);
 
 struct Shape {
   LinearSum rank;
@@ -32,7 +33,8 @@ struct Distrust {
 
 class Facts {
  public:
-  Facts(Assumptions& assumptions, Distrust distrust) : assumptions_(assumptions), distrust_(distrust) {}
+  Facts(Assumptions& assumptions, Distrust distrust)
+      : assumptions_(assumptions), distrust_(distrust) {}
 
   Assumptions& assumptions() { return assumptions_; }
   bool assume(const Condition& condition) { return assumptions_.assume(condition); }
@@ -55,7 +57,9 @@ class Facts {
   // A negative dimension needs a known rank.
   LinearSum size(Value* tensor, int64_t dimension);
   std::optional<int64_t> settledSize(Value* tensor, int64_t dimension);
-  bool assumeRank(Value* tensor, int64_t rank) { return assume(equal(shape(tensor).rank, number(rank))); }
+  bool assumeRank(Value* tensor, int64_t rank) {
+    return assume(equal(shape(tensor).rank, number(rank)));
+  }
   // The dimension counted from the front, if that can be told.
   std::optional<int64_t> dimension(Value* tensor, const Value* dimension);
   // Whether some fact rests on the tensor's shape or strides.
@@ -112,7 +116,9 @@ class Facts {
   std::optional<Condition> comparison(Node* node);
   std::optional<Condition> dtypeTest(Node* node);
   std::optional<bool> requestTest(Node* node);
-  bool isShapeIgnored(const Value* tensor) const { return distrust_.shapes || ignoredShapes_.contains(tensor->unique()); }
+  bool isShapeIgnored(const Value* tensor) const {
+    return distrust_.shapes || ignoredShapes_.contains(tensor->unique());
+  }
   Shape unknownShape(Value* tensor);
   Dtype dtype(Value* tensor);
   std::optional<Dtype> computeDtype(Value* tensor);

@@ -9,15 +9,35 @@ namespace {
 
 // The index of the input whose dtype the value has.
 std::optional<size_t> dtypeSource(const Node* node, size_t output) {
-  static const Names kKeepers{"aten::chunk", "aten::clone", "aten::contiguous", "aten::constant_pad_nd",
-                              "aten::cpu", "aten::detach", "aten::embedding", "aten::expand", "aten::flatten",
-                              "aten::index_select", "aten::narrow", "aten::pad", "aten::relu", "aten::repeat",
-                              "aten::reshape", "aten::select", "aten::slice", "aten::squeeze", "aten::t",
-                              "aten::tile", "aten::transpose", "aten::unbind", "aten::unsqueeze",
-                              "fb::clip_ranges", "fb::lengths_to_offsets"};
+  static const Names kKeepers{"aten::chunk",
+                              "aten::clone",
+                              "aten::contiguous",
+                              "aten::constant_pad_nd",
+                              "aten::cpu",
+                              "aten::detach",
+                              "aten::embedding",
+                              "aten::expand",
+                              "aten::flatten",
+                              "aten::index_select",
+                              "aten::narrow",
+                              "aten::pad",
+                              "aten::relu",
+                              "aten::repeat",
+                              "aten::reshape",
+                              "aten::select",
+                              "aten::slice",
+                              "aten::squeeze",
+                              "aten::t",
+                              "aten::tile",
+                              "aten::transpose",
+                              "aten::unbind",
+                              "aten::unsqueeze",
+                              "fb::clip_ranges",
+                              "fb::lengths_to_offsets"};
   const std::string_view name = nameOf(node);
-  const bool keeps = kKeepers.contains(name) || isSplit(node) || isFbgemmScan(node) || isPooledPermute(node) ||
-                     (name == "aten::view" && !isInt(node->input(1))) || (name == "aten::embedding_bag" && output == 0) ||
+  const bool keeps = kKeepers.contains(name) || isSplit(node) || isFbgemmScan(node) ||
+                     isPooledPermute(node) || (name == "aten::view" && !isInt(node->input(1))) ||
+                     (name == "aten::embedding_bag" && output == 0) ||
                      (name == "aten::diff" && isNone(node->input(3)) && isNone(node->input(4)));
   if (keeps) return 0;
   if (name == "aten::type_as") return 1;
@@ -26,10 +46,12 @@ std::optional<size_t> dtypeSource(const Node* node, size_t output) {
 }
 
 bool isIntegerArithmetic(Node* node) {
-  static const Names kOps{"aten::add", "aten::clamp", "aten::clamp_max", "aten::clamp_min", "aten::floor_divide",
-                          "aten::fmod", "aten::mul", "aten::remainder", "aten::sub"};
+  static const Names kOps{"aten::add",       "aten::clamp",        "aten::clamp_max",
+                          "aten::clamp_min", "aten::floor_divide", "aten::fmod",
+                          "aten::mul",       "aten::remainder",    "aten::sub"};
   return kOps.contains(nameOf(node)) && isTensor(node->input(0)) &&
-         std::ranges::all_of(node->inputs().slice(1), [](const Value* input) { return isInt(input) || isNone(input); });
+         std::ranges::all_of(node->inputs().slice(1),
+                             [](const Value* input) { return isInt(input) || isNone(input); });
 }
 
 std::optional<c10::ScalarType> tableBatchedDtype(Node* node) {
@@ -48,22 +70,28 @@ std::optional<Facts::Dtype> Facts::dtypeNamedBy(Value* value) {
   if (isTensor(value)) return dtype(value);
   if (isOp(value->node(), "prim::dtype")) return dtype(value->node()->input());
   const int64_t code = constantInt(value).value_or(-1);
-  if (code < 0 || code > static_cast<int64_t>(c10::kBFloat16) || !isPlanDtype(static_cast<c10::ScalarType>(code))) return std::nullopt;
+  if (code < 0 || code > static_cast<int64_t>(c10::kBFloat16) ||
+      !isPlanDtype(static_cast<c10::ScalarType>(code)))
+    return std::nullopt;
   return Dtype{static_cast<c10::ScalarType>(code), {}};
 }
 
 std::optional<Facts::Dtype> Facts::computeDtype(Value* tensor) {
   if (const auto constant = constantTensor(tensor)) {
-    return constant->defined() && isPlanDtype(constant->scalar_type()) ? std::optional(Dtype{constant->scalar_type(), {}}) : std::nullopt;
+    return constant->defined() && isPlanDtype(constant->scalar_type())
+               ? std::optional(Dtype{constant->scalar_type(), {}})
+               : std::nullopt;
   }
   Node* node = unpackedFrom(tensor) != nullptr ? unpackedFrom(tensor) : tensor->node();
-  if (const auto source = dtypeSource(node, tensor->offset()); source && isTensor(node->input(*source))) {
+  if (const auto source = dtypeSource(node, tensor->offset());
+      source && isTensor(node->input(*source))) {
     return dtype(node->input(*source));
   }
   if (node->kind() == c10::prim::unchecked_cast) return dtype(node->input());
   if (node->kind() == c10::prim::If && node == tensor->node()) {
     const Dtype first = dtype(node->blocks()[0]->outputs()[tensor->offset()]);
-    return first == dtype(node->blocks()[1]->outputs()[tensor->offset()]) ? std::optional(first) : std::nullopt;
+    return first == dtype(node->blocks()[1]->outputs()[tensor->offset()]) ? std::optional(first)
+                                                                          : std::nullopt;
   }
   if (isCat(node) || isOp(node, "fbgemm::permute_multi_embedding")) {
     const auto pieces = listElements(node->input(0));
@@ -83,7 +111,8 @@ std::optional<Facts::Dtype> Facts::computeDtype(Value* tensor) {
     return fixed ? std::optional(Dtype{fixed, {}}) : std::nullopt;
   }
   if (isIntegerArithmetic(node)) {
-    const bool numeric = assumeDtype(node->input(0), kIndexDtypes | kFloatDtypes | dtypeBit(c10::kDouble));
+    const bool numeric =
+        assumeDtype(node->input(0), kIndexDtypes | kFloatDtypes | dtypeBit(c10::kDouble));
     return numeric ? std::optional(dtype(node->input(0))) : std::nullopt;
   }
   const bool sums = isOp(node, "aten::sum") || isOp(node, "aten::cumsum");
@@ -97,7 +126,8 @@ std::optional<Facts::Dtype> Facts::computeDtype(Value* tensor) {
 
 Facts::Dtype Facts::dtype(Value* tensor) {
   const auto unknown = [&] { return Dtype{std::nullopt, {tensor}}; };
-  return remember(dtypes_, tensor, [&] { return computeDtype(tensor).value_or(unknown()); }, unknown);
+  return remember(
+      dtypes_, tensor, [&] { return computeDtype(tensor).value_or(unknown()); }, unknown);
 }
 
 std::optional<c10::ScalarType> Facts::knownDtype(Value* tensor) {
@@ -128,7 +158,8 @@ bool Facts::assumeDtype(Value* tensor, DtypeSet dtypes) {
     // Sums of integers are int64, which is known only once their input is known to be integers.
     const Node* node = root->node();
     if ((isOp(node, "aten::sum") || isOp(node, "aten::cumsum")) && isNone(node->inputs().back())) {
-      return (dtypes & dtypeBit(c10::kLong)) != 0 && assumeDtype(root->node()->input(0), kIndexDtypes);
+      return (dtypes & dtypeBit(c10::kLong)) != 0 &&
+             assumeDtype(root->node()->input(0), kIndexDtypes);
     }
     const auto part = partOf(root);
     return part && assumptions_.assumeDtype(*part, dtypes);
@@ -137,7 +168,8 @@ bool Facts::assumeDtype(Value* tensor, DtypeSet dtypes) {
 
 // `tensor.dtype in [...]`, which libraries use to check their input.
 std::optional<Condition> Facts::dtypeTest(Node* node) {
-  const bool testsDtype = node->kind() == c10::aten::__contains__ && isOp(node->input(1)->node(), "prim::dtype");
+  const bool testsDtype =
+      node->kind() == c10::aten::__contains__ && isOp(node->input(1)->node(), "prim::dtype");
   const auto codes = testsDtype ? constantInts(node->input(0)) : std::nullopt;
   if (!codes) return std::nullopt;
   DtypeSet dtypes = 0;
@@ -146,13 +178,16 @@ std::optional<Condition> Facts::dtypeTest(Node* node) {
     dtypes |= dtypeBit(static_cast<c10::ScalarType>(code));
   }
   Value* tensor = node->input(1)->node()->input();
-  if ((dtypes & kIndexDtypes) == kIndexDtypes && assumeDtype(tensor, kIndexDtypes)) return Condition{number(1), Relation::NonZero};
-  if (const auto known = settledDtype(tensor)) return Condition{number(dtypes & dtypeBit(*known)), Relation::NonZero};
+  if ((dtypes & kIndexDtypes) == kIndexDtypes && assumeDtype(tensor, kIndexDtypes))
+    return Condition{number(1), Relation::NonZero};
+  if (const auto known = settledDtype(tensor))
+    return Condition{number(dtypes & dtypeBit(*known)), Relation::NonZero};
   // All the views of one tensor give the same answer, so the first test settles the others.
   const Dtype source = dtype(tensor);
   constexpr int64_t kFirstAspect = -16;
   if (source.fixed || source.like.size() != 1) return std::nullopt;
-  return Condition{assumptions_.unknown(source.like[0]->unique(), kFirstAspect - dtypes, true), Relation::NonZero};
+  return Condition{assumptions_.unknown(source.like[0]->unique(), kFirstAspect - dtypes, true),
+                   Relation::NonZero};
 }
 
 bool Facts::haveSameDtype(Value* a, Value* b) {
@@ -162,7 +197,9 @@ bool Facts::haveSameDtype(Value* a, Value* b) {
 }
 
 Value* Facts::castTarget(Node* to) {
-  if ((!isOp(to, "aten::to") && !isOp(to, "aten::type_as")) || isGiven(argument(to, "memory_format"))) return nullptr;
+  if ((!isOp(to, "aten::to") && !isOp(to, "aten::type_as")) ||
+      isGiven(argument(to, "memory_format")))
+    return nullptr;
   const auto isDefault = [&](const char* name) {
     const Value* value = argument(to, name);
     return !isGiven(value) || constantInt(value) == 0 || constantBool(value) == false;
@@ -177,7 +214,8 @@ Value* Facts::castTarget(Node* to) {
 
 bool Facts::keepsDtype(Node* to) {
   const auto before = knownDtype(to->input(0));
-  return dtype(to->input(0)) == dtype(to->output()) || (before && before == knownDtype(to->output()));
+  return dtype(to->input(0)) == dtype(to->output()) ||
+         (before && before == knownDtype(to->output()));
 }
 
 std::optional<c10::ScalarType> Facts::settledCast(Node* to) {

@@ -17,7 +17,9 @@ bool isBool(const Value* value) { return value->type()->kind() == c10::TypeKind:
 LinearSum Facts::integer(Value* value) {
   if (const auto constant = constantInt(value)) return number(*constant);
   if (const auto constant = constantBool(value)) return number(*constant ? 1 : 0);
-  const auto unknown = [&] { return assumptions_.unknown(value->unique(), kItself, isBool(value)); };
+  const auto unknown = [&] {
+    return assumptions_.unknown(value->unique(), kItself, isBool(value));
+  };
   const auto compute = [&] {
     const auto sum = computeInteger(value);
     return sum && isModest(*sum) ? *sum : unknown();
@@ -28,7 +30,8 @@ LinearSum Facts::integer(Value* value) {
 std::optional<LinearSum> Facts::computeInteger(Value* value) {
   Node* node = value->node();
   if (const auto part = partOf(value)) return assumptions_.measure(Measure::Kind::Scalar, *part);
-  if (Node* sizes = unpackedFrom(value); sizes != nullptr && isOp(sizes, "aten::size") && !distrust_.shapes) {
+  if (Node* sizes = unpackedFrom(value);
+      sizes != nullptr && isOp(sizes, "aten::size") && !distrust_.shapes) {
     return size(sizes->input(0), static_cast<int64_t>(value->offset()));
   }
   if (const auto outcome = requestTest(node)) return number(*outcome ? 1 : 0);
@@ -37,8 +40,10 @@ std::optional<LinearSum> Facts::computeInteger(Value* value) {
   if (!isTensor(first)) return computeArithmetic(node);
 
   // Traced models pass each size through a tensor.
-  if (isOp(node, "aten::Int") && isOp(first->node(), "prim::NumToTensor") && isInt(first->node()->input()) &&
-      std::ranges::all_of(first->uses(), [](const jit::Use& use) { return isOp(use.user, "aten::Int"); }) &&
+  if (isOp(node, "aten::Int") && isOp(first->node(), "prim::NumToTensor") &&
+      isInt(first->node()->input()) &&
+      std::ranges::all_of(first->uses(),
+                          [](const jit::Use& use) { return isOp(use.user, "aten::Int"); }) &&
       first->node()->owningBlock() == node->owningBlock()) {
     return integer(first->node()->input());
   }
@@ -57,7 +62,8 @@ std::optional<LinearSum> Facts::computeInteger(Value* value) {
 std::optional<LinearSum> Facts::computeArithmetic(Node* node) {
   Value* first = node->input(0);
   if (isOp(node, "aten::len")) {
-    const auto part = distrust_.requestContainers || !isContainer(first->type()) ? std::nullopt : partOf(first);
+    const auto part =
+        distrust_.requestContainers || !isContainer(first->type()) ? std::nullopt : partOf(first);
     if (!part) return assumptions_.unknown(node->output()->unique(), kItself, true);
     return assumptions_.measure(Measure::Kind::Length, *part);
   }
@@ -74,7 +80,8 @@ std::optional<LinearSum> Facts::computeArithmetic(Node* node) {
   if (!isModest(a) || !isModest(b)) return std::nullopt;
   if (isOp(node, "aten::add")) return a + b;
   if (isOp(node, "aten::sub")) return a - b;
-  if (isOp(node, "aten::mul") && (asNumber(a) || asNumber(b))) return asNumber(a) ? b * a.constant : a * b.constant;
+  if (isOp(node, "aten::mul") && (asNumber(a) || asNumber(b)))
+    return asNumber(a) ? b * a.constant : a * b.constant;
   if (asNumber(b).value_or(0) <= 0) return std::nullopt;
   if (isOp(node, "aten::floordiv")) return assumptions_.quotient(a, b.constant);
   if (isOp(node, "aten::remainder")) return a - assumptions_.quotient(a, b.constant) * b.constant;
@@ -107,8 +114,10 @@ std::optional<std::vector<int64_t>> Facts::settledInts(Value* list) {
 }
 
 std::optional<Condition> Facts::comparison(Node* node) {
-  static const Names kComparisons{"aten::eq", "aten::ne", "aten::gt", "aten::lt", "aten::ge", "aten::le"};
-  if (!kComparisons.contains(nameOf(node)) || !std::ranges::all_of(node->inputs(), isInt)) return std::nullopt;
+  static const Names kComparisons{"aten::eq", "aten::ne", "aten::gt",
+                                  "aten::lt", "aten::ge", "aten::le"};
+  if (!kComparisons.contains(nameOf(node)) || !std::ranges::all_of(node->inputs(), isInt))
+    return std::nullopt;
   const auto side = [&](Value* value) {
     const auto dtype = isOp(value->node(), "prim::dtype") ? settledInt(value) : std::nullopt;
     return dtype ? number(*dtype) : integer(value);
@@ -126,13 +135,16 @@ std::optional<Condition> Facts::comparison(Node* node) {
 Condition Facts::condition(Value* test) {
   Node* node = test->node();
   if (isOp(node, "aten::__not__")) return negate(condition(node->input()));
-  if (isOp(node, "aten::Bool") && isInt(node->input())) return {integer(node->input()), Relation::NonZero};
+  if (isOp(node, "aten::Bool") && isInt(node->input()))
+    return {integer(node->input()), Relation::NonZero};
   if (const auto compared = comparison(node)) return *compared;
   if (const auto tested = dtypeTest(node)) return *tested;
   const LinearSum value = assumptions_.settle(integer(test));
   const bool asksForNone = node->kind() == c10::aten::__is__;
-  if (!asNumber(value) && (asksForNone || node->kind() == c10::aten::__isnot__) && isNone(node->input(1))) {
-    return {assumptions_.unknown(node->input(0)->unique(), kIsNone, true), asksForNone ? Relation::NonZero : Relation::Zero};
+  if (!asNumber(value) && (asksForNone || node->kind() == c10::aten::__isnot__) &&
+      isNone(node->input(1))) {
+    return {assumptions_.unknown(node->input(0)->unique(), kIsNone, true),
+            asksForNone ? Relation::NonZero : Relation::Zero};
   }
   return {value, Relation::NonZero};
 }
@@ -150,12 +162,15 @@ std::optional<int64_t> Facts::listLength(Value* list) {
   }
   const auto lengthOf = [&](Value* other) -> std::optional<int64_t> {
     if (const auto elements = listElements(other)) return elements->size();
-    return isOp(other->node(), "prim::tolist") && makerOfList(other, node) != nullptr ? listLength(other) : std::nullopt;
+    return isOp(other->node(), "prim::tolist") && makerOfList(other, node) != nullptr
+               ? listLength(other)
+               : std::nullopt;
   };
   if (isSplit(node) && !isInt(node->input(1))) return lengthOf(node->input(1));
   if (isOp(node, "fbgemm::permute_multi_embedding") || isOp(node, "fbgemm::regroup_keyed_tensor")) {
     Node* planner = node->inputs().back()->node();
-    return lengthOf((isOp(planner, "fbgemm::kt_regroup_arguments") ? planner : node)->inputs().back());
+    return lengthOf(
+        (isOp(planner, "fbgemm::kt_regroup_arguments") ? planner : node)->inputs().back());
   }
   if (distrust_.shapes || node->inputs().empty() || !isTensor(node->input(0))) return std::nullopt;
   Value* tensor = node->input(0);

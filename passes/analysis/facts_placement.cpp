@@ -8,7 +8,8 @@ namespace recfuse {
 
 bool Facts::isOnModelDevice(Value* value) {
   if (!assumptions_.enabled()) return false;
-  const bool known = remember(onModelDevice_, value, [&] { return computeIsOnModelDevice(value); }, [] { return false; });
+  const bool known = remember(
+      onModelDevice_, value, [&] { return computeIsOnModelDevice(value); }, [] { return false; });
   if (known) assumptions_.assumeDevice();
   return known;
 }
@@ -20,22 +21,28 @@ bool Facts::computeIsOnModelDevice(Value* value) {
   if (node->kind() == c10::prim::Constant) {
     if (isTensor(value)) return !hasMark(node, Mark::OnHost);
     const auto device = jit::toIValue(value);
-    return device && device->isDevice() && device->toDevice() == c10::Device(c10::kCPU) && modelIsOnCpu();
+    return device && device->isDevice() && device->toDevice() == c10::Device(c10::kCPU) &&
+           modelIsOnCpu();
   }
   if (node->kind() == c10::prim::GetAttr) return hasMark(node, Mark::OnModelDevice);
   if (const auto part = partOf(value)) return isTensor(value) && assumptions_.assumePresent(*part);
   if (const auto elements = listElements(value)) return std::ranges::all_of(*elements, isHere);
-  if (node->kind() == c10::prim::ListUnpack) return unpackedFrom(value) != nullptr && isHere(node->input());
+  if (node->kind() == c10::prim::ListUnpack)
+    return unpackedFrom(value) != nullptr && isHere(node->input());
   if (node->kind() == c10::prim::If) {
-    return isTensor(value) && std::ranges::all_of(node->blocks(), [&](Block* block) { return isHere(block->outputs()[value->offset()]); });
+    return isTensor(value) && std::ranges::all_of(node->blocks(), [&](Block* block) {
+             return isHere(block->outputs()[value->offset()]);
+           });
   }
-  if (node->kind() == c10::prim::unchecked_cast || isOp(node, "prim::device")) return isHere(node->input());
+  if (node->kind() == c10::prim::unchecked_cast || isOp(node, "prim::device"))
+    return isHere(node->input());
   if (isOp(node, "aten::cpu") || isOp(node, "prim::NumToTensor")) return modelIsOnCpu();
 
   // Other ops put their results where they are told, or else where their inputs are. Private ones
   // have ways of their own, and the items of a container may have changed.
-  if (!isTrusted(node) || node->kind().is_prim() || node->maybeSchema() == nullptr || nameOf(node).starts_with("aten::_") ||
-      isOp(node, "aten::cuda") || !holdsTensor(value->type()) || node->schema().returns()[0].type()->hasFreeVariables()) {
+  if (!isTrusted(node) || node->kind().is_prim() || node->maybeSchema() == nullptr ||
+      nameOf(node).starts_with("aten::_") || isOp(node, "aten::cuda") ||
+      !holdsTensor(value->type()) || node->schema().returns()[0].type()->hasFreeVariables()) {
     return false;
   }
   if (isGiven(argument(node, "device"))) return isHere(argument(node, "device"));
@@ -55,8 +62,12 @@ bool Facts::isContiguous(Value* tensor) {
   if (const auto part = partOf(tensor)) return assumptions_.assumeContiguous(*part);
   Node* node = unpackedFrom(tensor) != nullptr ? unpackedFrom(tensor) : tensor->node();
   const std::string_view name = nameOf(node);
-  static const Names kFresh{"aten::cumsum", "aten::embedding", "aten::embedding_bag", "aten::linear",
-                            "fbgemm::permute_1D_sparse_data", "fbgemm::permute_2D_sparse_data",
+  static const Names kFresh{"aten::cumsum",
+                            "aten::embedding",
+                            "aten::embedding_bag",
+                            "aten::linear",
+                            "fbgemm::permute_1D_sparse_data",
+                            "fbgemm::permute_2D_sparse_data",
                             "fbgemm::permute_multi_embedding"};
   if (kFresh.contains(name) || isFbgemmScan(node) || isTableBatchedLookup(node)) return true;
   // Only from four dimensions up can cat choose another memory format.
@@ -64,7 +75,8 @@ bool Facts::isContiguous(Value* tensor) {
   if (name == "aten::diff" || name == "aten::clamp") return rank == 1;
   const bool keepsOrder = name == "aten::view" || name == "aten::reshape" || name == "aten::relu" ||
                           (name == "aten::to" && !isGiven(argument(node, "memory_format"))) ||
-                          (name == "aten::slice" && constantInt(node->input(1)) == 0 && constantInt(node->inputs().back()) == 1);
+                          (name == "aten::slice" && constantInt(node->input(1)) == 0 &&
+                           constantInt(node->inputs().back()) == 1);
   return keepsOrder && isTensor(node->input(0)) && isContiguous(node->input(0));
 }
 

@@ -4,7 +4,8 @@
 namespace recfuse {
 
 bool isSplit(const Node* node) {
-  return (isOp(node, "aten::split") || isOp(node, "aten::split_with_sizes")) && isTensor(node->input(0));
+  return (isOp(node, "aten::split") || isOp(node, "aten::split_with_sizes")) &&
+         isTensor(node->input(0));
 }
 
 bool isCat(const Node* node) {
@@ -13,7 +14,8 @@ bool isCat(const Node* node) {
 }
 
 bool isFbgemmScan(const Node* node) {
-  static const Names kScans{"fbgemm::asynchronous_complete_cumsum", "fbgemm::asynchronous_exclusive_cumsum",
+  static const Names kScans{"fbgemm::asynchronous_complete_cumsum",
+                            "fbgemm::asynchronous_exclusive_cumsum",
                             "fbgemm::asynchronous_inclusive_cumsum"};
   return kScans.contains(nameOf(node));
 }
@@ -24,23 +26,31 @@ bool isPooledPermute(const Node* node) {
 }
 
 bool isJaggedPermute(const Node* node) {
-  static const Names kPermutes{"fbgemm::permute_1D_sparse_data", "fbgemm::permute_2D_sparse_data", "fbgemm::permute_sparse_data"};
+  static const Names kPermutes{"fbgemm::permute_1D_sparse_data", "fbgemm::permute_2D_sparse_data",
+                               "fbgemm::permute_sparse_data"};
   return kPermutes.contains(nameOf(node));
 }
 
-bool isTableBatchedLookup(const Node* node) { return isOp(node, "fbgemm::int_nbit_split_embedding_codegen_lookup_function"); }
+bool isTableBatchedLookup(const Node* node) {
+  return isOp(node, "fbgemm::int_nbit_split_embedding_codegen_lookup_function");
+}
 
-std::optional<PartId> Facts::itemOf(Value* container, const IValue& indexOrKey, const TypePtr& type) {
+std::optional<PartId> Facts::itemOf(Value* container, const IValue& indexOrKey,
+                                    const TypePtr& type) {
   const c10::TypeKind kind = container->type()->kind();
-  const bool named = kind == c10::TypeKind::DictType ? indexOrKey.isString() : indexOrKey.isInt() && indexOrKey.toInt() >= 0;
+  const bool named = kind == c10::TypeKind::DictType
+                         ? indexOrKey.isString()
+                         : indexOrKey.isInt() && indexOrKey.toInt() >= 0;
   const bool canChange = kind != c10::TypeKind::TupleType;
-  const auto parent = named && !(canChange && distrust_.requestContainers) ? partOf(container) : std::nullopt;
+  const auto parent =
+      named && !(canChange && distrust_.requestContainers) ? partOf(container) : std::nullopt;
   return parent ? std::optional(assumptions_.part(*parent, indexOrKey, type)) : std::nullopt;
 }
 
 std::optional<PartId> Facts::partOf(Value* value) {
   const c10::TypeKind kind = value->type()->kind();
-  if (!assumptions_.enabled() || kind == c10::TypeKind::UnionType || kind == c10::TypeKind::AnyType) return std::nullopt;
+  if (!assumptions_.enabled() || kind == c10::TypeKind::UnionType || kind == c10::TypeKind::AnyType)
+    return std::nullopt;
   Node* node = value->node();
   const auto offset = static_cast<int64_t>(value->offset());
   if (node == value->owningGraph()->param_node()) {
@@ -51,8 +61,9 @@ std::optional<PartId> Facts::partOf(Value* value) {
   if (node->kind() == c10::prim::ListUnpack || node->kind() == c10::prim::TupleUnpack) {
     return itemOf(node->input(), offset, value->type());
   }
-  const bool indexes = node->kind() == c10::prim::TupleIndex ||
-                       (node->kind() == c10::aten::__getitem__ && isContainer(node->input(0)->type()));
+  const bool indexes =
+      node->kind() == c10::prim::TupleIndex ||
+      (node->kind() == c10::aten::__getitem__ && isContainer(node->input(0)->type()));
   const auto key = indexes ? jit::toIValue(node->input(1)) : std::nullopt;
   return key ? itemOf(node->input(0), *key, value->type()) : std::nullopt;
 }
@@ -62,13 +73,15 @@ std::optional<bool> Facts::requestTest(Node* node) {
   if (node->kind() == c10::aten::__contains__) {
     const auto dict = node->input(0)->type()->cast<c10::DictType>();
     const auto key = constantString(node->input(1));
-    if (!dict || !key || c10::NoneType::get()->isSubtypeOf(*dict->getValueType())) return std::nullopt;
+    if (!dict || !key || c10::NoneType::get()->isSubtypeOf(*dict->getValueType()))
+      return std::nullopt;
     const auto part = itemOf(node->input(0), *key, dict->getValueType());
     const auto presence = part ? assumptions_.settlePresence(*part) : std::nullopt;
     return presence ? std::optional(presence == Presence::Present) : std::nullopt;
   }
   const bool asksForNone = node->kind() == c10::aten::__is__;
-  if ((!asksForNone && node->kind() != c10::aten::__isnot__) || !isNone(node->input(1))) return std::nullopt;
+  if ((!asksForNone && node->kind() != c10::aten::__isnot__) || !isNone(node->input(1)))
+    return std::nullopt;
   const auto part = partOf(node->input(0));
   const auto presence = part ? assumptions_.settlePresence(*part) : std::nullopt;
   return presence ? std::optional((presence == Presence::None) == asksForNone) : std::nullopt;

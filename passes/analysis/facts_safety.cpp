@@ -7,17 +7,20 @@ namespace recfuse {
 namespace {
 
 const Names kAlwaysSafe{
-    "aten::__contains__", "aten::__is__", "aten::__isnot__", "aten::__not__", "aten::detach", "aten::dim",
-    "aten::format", "aten::items", "aten::keys", "aten::list", "aten::numel", "aten::pin_memory",
-    "prim::Constant", "prim::CreateObject", "prim::DictConstruct", "prim::GetAttr", "prim::If",
-    "prim::ListConstruct", "prim::NumToTensor", "prim::TupleConstruct", "prim::TupleIndex",
-    "prim::TupleUnpack", "prim::Uninitialized", "prim::device", "prim::dtype", "prim::is_cpu",
-    "prim::is_cuda", "prim::is_meta", "prim::isinstance", "prim::layout", "prim::type", "prim::unchecked_cast"};
+    "aten::__contains__", "aten::__is__",        "aten::__isnot__",     "aten::__not__",
+    "aten::detach",       "aten::dim",           "aten::format",        "aten::items",
+    "aten::keys",         "aten::list",          "aten::numel",         "aten::pin_memory",
+    "prim::Constant",     "prim::CreateObject",  "prim::DictConstruct", "prim::GetAttr",
+    "prim::If",           "prim::ListConstruct", "prim::NumToTensor",   "prim::TupleConstruct",
+    "prim::TupleIndex",   "prim::TupleUnpack",   "prim::Uninitialized", "prim::device",
+    "prim::dtype",        "prim::is_cpu",        "prim::is_cuda",       "prim::is_meta",
+    "prim::isinstance",   "prim::layout",        "prim::type",          "prim::unchecked_cast"};
 
 // On numbers, strings and lists.
-const Names kSafeWithoutTensors{"aten::Bool", "aten::Float", "aten::__and__", "aten::__or__", "aten::add", "aten::eq",
-                                "aten::ge", "aten::gt", "aten::le", "aten::len", "aten::lt", "aten::mul", "aten::ne",
-                                "aten::neg", "aten::sub", "aten::sum"};
+const Names kSafeWithoutTensors{"aten::Bool", "aten::Float", "aten::__and__", "aten::__or__",
+                                "aten::add",  "aten::eq",    "aten::ge",      "aten::gt",
+                                "aten::le",   "aten::len",   "aten::lt",      "aten::mul",
+                                "aten::ne",   "aten::neg",   "aten::sub",     "aten::sum"};
 
 bool isSafeOnScalars(Node* node) {
   const std::string_view name = nameOf(node);
@@ -35,21 +38,27 @@ class SafetyRules {
     const std::string_view name = nameOf(node_);
     if (name == "aten::size") return node_->inputs().size() == 1 || hasDimension(node_->input(1));
     if (name == "aten::len") return facts_.assume(greater(facts_.shape(self_).rank, number(0)));
-    if (name == "aten::Int") return isOp(self_->node(), "prim::NumToTensor") && isInt(self_->node()->input());
+    if (name == "aten::Int")
+      return isOp(self_->node(), "prim::NumToTensor") && isInt(self_->node()->input());
     if (name == "aten::to") return facts_.castTarget(node_) != nullptr;
     if (name == "aten::view") return facts_.isContiguous(self_) && fillsSizes();
     if (name == "aten::reshape") return fillsSizes();
-    if (name == "aten::slice") return constantInt(node_->input(4)) > 0 && hasDimension(node_->input(1));
+    if (name == "aten::slice")
+      return constantInt(node_->input(4)) > 0 && hasDimension(node_->input(1));
     if (name == "aten::unbind" || name == "aten::cumsum") return hasDimension(node_->input(1));
-    if (name == "aten::narrow") return isInt(node_->input(2)) && hasWindow(facts_.integer(node_->input(3)));
+    if (name == "aten::narrow")
+      return isInt(node_->input(2)) && hasWindow(facts_.integer(node_->input(3)));
     if (name == "aten::select") return hasWindow(number(1));
     if (name == "aten::new_zeros") return areSizes(node_->input(1));
     if (name == "aten::sum") return sumsKnownDimensions();
-    if (name == "aten::diff") return facts_.shape(node_->output()).knownRank() == 1 && facts_.assumeDtype(self_, kIndexDtypes);
+    if (name == "aten::diff")
+      return facts_.shape(node_->output()).knownRank() == 1 &&
+             facts_.assumeDtype(self_, kIndexDtypes);
     if (isSplit(node_)) return splitsEvenly();
     if (name == "prim::tolist") {
       const bool asInts = constantInt(node_->input(1)) == 1 && constantInt(node_->input(2)) == 0;
-      return asInts && facts_.assumeRank(self_, 1) && facts_.assumeDtype(self_, kIndexDtypes) && facts_.isOnModelDevice(self_);
+      return asInts && facts_.assumeRank(self_, 1) && facts_.assumeDtype(self_, kIndexDtypes) &&
+             facts_.isOnModelDevice(self_);
     }
     return isFbgemmScan(node_) && facts_.assumeDtype(self_, kIndexDtypes) &&
            (facts_.shape(self_).knownRank() == 2 || facts_.assumeRank(self_, 1));
@@ -60,24 +69,31 @@ class SafetyRules {
     if (!pieces || pieces->empty() || !facts_.isOnModelDevice(self_)) return false;
     const Shape first = facts_.shape(pieces->front());
     const auto along = facts_.dimension(pieces->front(), node_->input(1));
-    return along && *along < std::ssize(first.sizes) && std::ranges::all_of(*pieces, [&](Value* piece) {
-             bool fits = facts_.assume(equal(facts_.shape(piece).rank, first.rank));
-             for (int64_t i = 0; fits && i < std::ssize(first.sizes); ++i) {
-               fits = i == *along || facts_.assume(equal(facts_.size(piece, i), first.sizes[static_cast<size_t>(i)]));
-             }
-             return fits;
-           });
+    return along && *along < std::ssize(first.sizes) &&
+           std::ranges::all_of(
+               *pieces,
+               [&](Value* piece) {
+                 bool fits = facts_.assume(equal(facts_.shape(piece).rank, first.rank));
+                 for (int64_t i = 0; fits && i < std::ssize(first.sizes); ++i) {
+                   fits = i == *along || facts_.assume(equal(facts_.size(piece, i),
+                                                             first.sizes[static_cast<size_t>(i)]));
+                 }
+                 return fits;
+               });
   }
 
   bool areSizes(Value* list) {
     const auto sizes = listElements(list);
-    return sizes && std::ranges::all_of(*sizes, [&](Value* size) { return facts_.assume(atLeast(facts_.integer(size), number(0))); });
+    return sizes && std::ranges::all_of(*sizes, [&](Value* size) {
+             return facts_.assume(atLeast(facts_.integer(size), number(0)));
+           });
   }
 
  private:
   bool hasDimension(Value* dimension) {
     const auto given = constantInt(dimension);
-    return given && facts_.assume(greater(facts_.shape(self_).rank, number(*given < 0 ? -(*given + 1) : *given)));
+    return given && facts_.assume(greater(facts_.shape(self_).rank,
+                                          number(*given < 0 ? -(*given + 1) : *given)));
   }
 
   std::optional<LinearSum> extentAlong(Value* dimension) {
@@ -88,7 +104,8 @@ class SafetyRules {
   bool hasWindow(const LinearSum& length) {
     const auto extent = extentAlong(node_->input(1));
     const LinearSum start = facts_.integer(node_->input(2));
-    return extent && facts_.assume(atLeast(start, number(0))) && facts_.assume(atLeast(length, number(0))) &&
+    return extent && facts_.assume(atLeast(start, number(0))) &&
+           facts_.assume(atLeast(length, number(0))) &&
            facts_.assume(atLeast(*extent, start + length));
   }
 
@@ -125,7 +142,8 @@ class SafetyRules {
       if (!infers) given = asNumber(size) ? given * size.constant : size * given.constant;
     }
     return result.sizes.size() == asked->size() && inferred <= 1 &&
-           (inferred == 0 || facts_.assume(greater(given, number(0)))) && facts_.assume(equal(total, result.numel));
+           (inferred == 0 || facts_.assume(greater(given, number(0)))) &&
+           facts_.assume(equal(total, result.numel));
   }
 
   Facts& facts_;
@@ -140,12 +158,14 @@ bool Facts::cannotRaise(Node* node) {
   if (kAlwaysSafe.contains(name)) return true;
   if (node->inputs().empty()) return false;
   if (name == "prim::ListUnpack") {
-    const bool stable = node->outputs().empty() || unpackedFrom(node->output(0)) != nullptr || partOf(node->input());
+    const bool stable = node->outputs().empty() || unpackedFrom(node->output(0)) != nullptr ||
+                        partOf(node->input());
     return stable && listLength(node->input()) == static_cast<int64_t>(node->outputs().size());
   }
   if (name == "aten::__getitem__") {
     const auto part = partOf(node->output());
-    return part && !c10::NoneType::get()->isSubtypeOf(*node->output()->type()) && assumptions_.assumePresent(*part);
+    return part && !c10::NoneType::get()->isSubtypeOf(*node->output()->type()) &&
+           assumptions_.assumePresent(*part);
   }
   SafetyRules rules(*this, node);
   if (isCat(node)) return rules.ofCat();

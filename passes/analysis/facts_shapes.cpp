@@ -23,9 +23,18 @@ std::optional<LinearSum> product(const Sizes& sizes) {
 }
 
 bool keepsShape(Node* node) {
-  static const Names kNamed{"aten::contiguous", "aten::cpu", "aten::cumsum", "aten::detach", "aten::dropout",
-                            "aten::layer_norm", "aten::pin_memory", "aten::softmax", "aten::to", "aten::type_as",
-                            "fbgemm::asynchronous_exclusive_cumsum", "fbgemm::asynchronous_inclusive_cumsum"};
+  static const Names kNamed{"aten::contiguous",
+                            "aten::cpu",
+                            "aten::cumsum",
+                            "aten::detach",
+                            "aten::dropout",
+                            "aten::layer_norm",
+                            "aten::pin_memory",
+                            "aten::softmax",
+                            "aten::to",
+                            "aten::type_as",
+                            "fbgemm::asynchronous_exclusive_cumsum",
+                            "fbgemm::asynchronous_inclusive_cumsum"};
   if (kNamed.contains(nameOf(node))) return true;
   const jit::Operator* op = node->maybeOperator();
   const auto holds = [](const Value* input) { return holdsTensor(input->type()); };
@@ -66,16 +75,22 @@ class ShapeRules {
   Assumptions& assumptions() { return facts_.assumptions(); }
   Shape input(size_t i) { return facts_.shape(node_->input(i)); }
   Shape unknown() { return facts_.unknownShape(value_); }
-  LinearSum unknownSize(size_t dimension) { return assumptions().unknown(value_->unique(), static_cast<int64_t>(dimension), true); }
+  LinearSum unknownSize(size_t dimension) {
+    return assumptions().unknown(value_->unique(), static_cast<int64_t>(dimension), true);
+  }
 
-  Shape ranked(const Sizes& sizes) { return {number(std::ssize(sizes)), sizes, product(sizes).value_or(unknown().numel)}; }
+  Shape ranked(const Sizes& sizes) {
+    return {number(std::ssize(sizes)), sizes, product(sizes).value_or(unknown().numel)};
+  }
 
   // As `base` but for one dimension, whose size is unknown if not given.
-  Shape resized(const Shape& base, std::optional<int64_t> dimension, const std::optional<LinearSum>& size) {
+  Shape resized(const Shape& base, std::optional<int64_t> dimension,
+                const std::optional<LinearSum>& size) {
     if (!base.knownRank()) return {base.rank, {}, unknown().numel};
     Sizes sizes = base.sizes;
     for (size_t i = 0; i < sizes.size(); ++i) {
-      if (!dimension || *dimension == static_cast<int64_t>(i)) sizes[i] = dimension && size ? *size : unknownSize(i);
+      if (!dimension || *dimension == static_cast<int64_t>(i))
+        sizes[i] = dimension && size ? *size : unknownSize(i);
     }
     return ranked(sizes);
   }
@@ -89,9 +104,12 @@ class ShapeRules {
 
   Shape ofRequest(PartId part) {
     using Kind = Measure::Kind;
-    Shape shape{assumptions().settle(assumptions().measure(Kind::Rank, part)), {}, assumptions().measure(Kind::Numel, part)};
+    Shape shape{assumptions().settle(assumptions().measure(Kind::Rank, part)),
+                {},
+                assumptions().measure(Kind::Numel, part)};
     const int64_t rank = shape.knownRank().value_or(0);
-    for (int64_t i = 0; i < rank; ++i) shape.sizes.push_back(rank == 1 ? shape.numel : assumptions().measure(Kind::Size, part, i));
+    for (int64_t i = 0; i < rank; ++i)
+      shape.sizes.push_back(rank == 1 ? shape.numel : assumptions().measure(Kind::Size, part, i));
     return shape;
   }
 
@@ -117,7 +135,9 @@ class ShapeRules {
     const auto along = facts_.dimension(producer->input(0), producer->inputs().back());
     if (unbinds) return without(base, along);
     const auto sizes = listElements(producer->input(1));
-    return resized(base, along, sizes && index < sizes->size() ? std::optional(facts_.integer((*sizes)[index])) : std::nullopt);
+    return resized(base, along,
+                   sizes && index < sizes->size() ? std::optional(facts_.integer((*sizes)[index]))
+                                                  : std::nullopt);
   }
 
   Result ofBranches() {
@@ -147,7 +167,8 @@ class ShapeRules {
       const Shape shape = facts_.shape(piece);
       sameRank = sameRank && facts_.assume(equal(shape.rank, first.rank));
       numel = numel + shape.numel;
-      if (along) extent = extent + (first.knownRank() == 1 ? shape.numel : facts_.size(piece, *along));
+      if (along)
+        extent = extent + (first.knownRank() == 1 ? shape.numel : facts_.size(piece, *along));
     }
     Shape shape = sameRank ? resized(first, along, extent) : unknown();
     if (!sameRank && first.knownRank() > 1) shape = resized(first, along, {});
@@ -177,7 +198,8 @@ class ShapeRules {
   std::optional<LinearSum> divide(const LinearSum& numel, const LinearSum& divisor) {
     if (asNumber(divisor) > 0) return assumptions().quotient(numel, divisor.constant);
     const auto keys = assumptions().divisorOf(divisor, numel);
-    return keys && facts_.assume(equal(divisor * *keys, numel)) ? std::optional(number(*keys)) : std::nullopt;
+    return keys && facts_.assume(equal(divisor * *keys, numel)) ? std::optional(number(*keys))
+                                                                : std::nullopt;
   }
 
   Result ofSlice() {
@@ -194,11 +216,16 @@ class ShapeRules {
     };
     const auto start = bound(node_->input(2), number(0));
     const auto end = bound(node_->input(3), whole);
-    const auto holds = [&](const Condition& condition) { return assumptions().decide(condition) == true; };
+    const auto holds = [&](const Condition& condition) {
+      return assumptions().decide(condition) == true;
+    };
     // Slices clamp their bounds. A bound that was computed from the sizes is surely meant to fit.
     const bool computed = end && !asNumber(*end);
-    const auto fits = [&](const Condition& condition) { return computed ? facts_.assume(condition) : holds(condition); };
-    const bool inside = start && end && fits(atLeast(*start, number(0))) && fits(atLeast(*end, *start)) && fits(atLeast(whole, *end));
+    const auto fits = [&](const Condition& condition) {
+      return computed ? facts_.assume(condition) : holds(condition);
+    };
+    const bool inside = start && end && fits(atLeast(*start, number(0))) &&
+                        fits(atLeast(*end, *start)) && fits(atLeast(whole, *end));
     return resized(base, along, inside ? std::optional(*end - *start) : std::nullopt);
   }
 
@@ -208,8 +235,11 @@ class ShapeRules {
     if (name == "aten::view" || name == "aten::reshape") return ofReshape();
     if (name == "aten::slice") return ofSlice();
     if (name == "aten::select") return without(input(0), facts_.dimension(self, node_->input(1)));
-    if (name == "aten::narrow") return resized(input(0), facts_.dimension(self, node_->input(1)), facts_.integer(node_->input(3)));
-    if (name == "aten::flatten" && constantInt(node_->input(1)) == 0 && constantInt(node_->input(2)) == -1) {
+    if (name == "aten::narrow")
+      return resized(input(0), facts_.dimension(self, node_->input(1)),
+                     facts_.integer(node_->input(3)));
+    if (name == "aten::flatten" && constantInt(node_->input(1)) == 0 &&
+        constantInt(node_->input(2)) == -1) {
       return ranked({input(0).numel});
     }
     const bool expands = name == "aten::expand";
@@ -237,16 +267,19 @@ class ShapeRules {
     if (isOp(node_, "aten::embedding_bag") && value_->offset() == 0) {
       const auto hasLast = constantBool(argument(node_, "include_last_offset"));
       const LinearSum offsets = facts_.size(node_->input(2), 0);
-      return ranked({hasLast ? offsets - number(*hasLast ? 1 : 0) : unknownSize(0), facts_.size(node_->input(0), 1)});
+      return ranked({hasLast ? offsets - number(*hasLast ? 1 : 0) : unknownSize(0),
+                     facts_.size(node_->input(0), 1)});
     }
     if (!isTableBatchedLookup(node_)) return std::nullopt;
     constexpr int64_t kMean = 1;
     const auto mode = constantInt(argument(node_, "pooling_mode"));
     const auto tables = asNumber(facts_.shape(argument(node_, "D_offsets")).numel - number(1));
     // A quantized result, whose dtype has no rule, has extra columns.
-    if (!mode || *mode > kMean || !facts_.knownDtype(value_) || tables.value_or(0) <= 0) return std::nullopt;
+    if (!mode || *mode > kMean || !facts_.knownDtype(value_) || tables.value_or(0) <= 0)
+      return std::nullopt;
     const LinearSum bags = facts_.size(argument(node_, "offsets"), 0) - number(1);
-    return ranked({assumptions().quotient(bags, tables.value_or(1)), facts_.integer(argument(node_, "total_D"))});
+    return ranked({assumptions().quotient(bags, tables.value_or(1)),
+                   facts_.integer(argument(node_, "total_D"))});
   }
 
   Result ofOthers() {
@@ -259,24 +292,29 @@ class ShapeRules {
       return ranked({input(0).numel, facts_.size(node_->input(1), 1)});
     }
     const bool scans = name == "fbgemm::asynchronous_complete_cumsum";
-    const bool differs = name == "aten::diff" && constantInt(node_->input(1)) == 1 && constantInt(node_->input(2)) == -1 &&
-                         isNone(node_->input(3)) && isNone(node_->input(4));
+    const bool differs = name == "aten::diff" && constantInt(node_->input(1)) == 1 &&
+                         constantInt(node_->input(2)) == -1 && isNone(node_->input(3)) &&
+                         isNone(node_->input(4));
     if (differs) facts_.assumeRank(node_->input(0), 1);
     const bool sums = name == "aten::sum" && constantBool(argument(node_, "keepdim")) == false;
-    if (!scans && !differs && !sums && name != "aten::linear" && !isPooledPermute(node_)) return std::nullopt;
+    if (!scans && !differs && !sums && name != "aten::linear" && !isPooledPermute(node_))
+      return std::nullopt;
 
     const Shape base = input(0);
     const int64_t last = std::ssize(base.sizes) - 1;
     if (sums) {
       const auto dims = listElements(node_->input(1));
-      return dims && dims->size() == 1 ? without(base, facts_.dimension(node_->input(0), dims->front())) : std::nullopt;
+      return dims && dims->size() == 1
+                 ? without(base, facts_.dimension(node_->input(0), dims->front()))
+                 : std::nullopt;
     }
     if (name == "aten::linear" && input(1).knownRank() != 2) return std::nullopt;
     if (last < 0) return resized(base, {}, {});
     if (scans) return resized(base, last, base.sizes.back() + number(1));
     if (differs) {
       const bool filled = facts_.assume(greater(base.sizes.back(), number(0)));
-      return resized(base, last, filled ? std::optional(base.sizes.back() - number(1)) : std::nullopt);
+      return resized(base, last,
+                     filled ? std::optional(base.sizes.back() - number(1)) : std::nullopt);
     }
     return name == "aten::linear" ? resized(base, last, input(1).sizes[0]) : resized(base, 1, {});
   }
@@ -287,13 +325,17 @@ class ShapeRules {
 };
 
 Shape Facts::unknownShape(Value* tensor) {
-  return {assumptions_.unknown(tensor->unique(), kRank, true), {}, assumptions_.unknown(tensor->unique(), kNumel, true)};
+  return {assumptions_.unknown(tensor->unique(), kRank, true),
+          {},
+          assumptions_.unknown(tensor->unique(), kNumel, true)};
 }
 
 Shape Facts::shape(Value* tensor) {
   if (isShapeIgnored(tensor)) return unknownShape(tensor);
   measured_.insert(tensor->unique());
-  Shape shape = remember(shapes_, tensor, [&] { return ShapeRules(*this, tensor).apply(); }, [&] { return unknownShape(tensor); });
+  Shape shape = remember(
+      shapes_, tensor, [&] { return ShapeRules(*this, tensor).apply(); },
+      [&] { return unknownShape(tensor); });
   for (LinearSum& size : shape.sizes) size = assumptions_.resolve(size);
   shape.numel = assumptions_.resolve(shape.numel);
   return shape;
@@ -303,7 +345,8 @@ LinearSum Facts::size(Value* tensor, int64_t dimension) {
   const Shape known = shape(tensor);
   if (dimension < std::ssize(known.sizes)) return known.sizes[static_cast<size_t>(dimension)];
   const auto part = isShapeIgnored(tensor) ? std::nullopt : partOf(tensor);
-  return part ? assumptions_.measure(Measure::Kind::Size, *part, dimension) : assumptions_.unknown(tensor->unique(), dimension, true);
+  return part ? assumptions_.measure(Measure::Kind::Size, *part, dimension)
+              : assumptions_.unknown(tensor->unique(), dimension, true);
 }
 
 std::optional<int64_t> Facts::settledSize(Value* tensor, int64_t dimension) {

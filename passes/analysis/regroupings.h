@@ -32,17 +32,20 @@ struct Regrouping {
   std::unordered_multimap<const Value*, size_t> indices_;
 };
 
-// `node` is a cat or one of FBGEMM's ops. A cat that is plainly not part of a regrouping gives nothing.
+// `node` is a cat or one of FBGEMM's ops. A cat that is plainly not part of a regrouping gives
+// nothing.
 std::optional<Regrouping> matchRegrouping(Node* node, PassContext& context);
 
-// For FBGEMM's regrouping by keys: the node whose inputs 1 to 3 are keys, widths and groups. Else null.
+// For FBGEMM's regrouping by keys: the node whose inputs 1 to 3 are keys, widths and groups. Else
+// null.
 Node* keysPlannerOf(Node* node);
 
 // Whether `dimension` of `tensor` is the columns of a matrix, as far as the op must know.
 bool isColumns(Value* tensor, const Value* dimension, Facts& facts);
 
 // The widths of the pieces of a column split of a tensor of `width`, if known.
-std::optional<std::vector<int64_t>> splitWidths(Node* split, std::optional<int64_t> width, Facts& facts);
+std::optional<std::vector<int64_t>> splitWidths(Node* split, std::optional<int64_t> width,
+                                                Facts& facts);
 
 // The embedding_bag or embedding whose result `value` is, perhaps through a cast. Else null.
 Node* lookupBehind(Value* value);

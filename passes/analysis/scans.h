@@ -22,7 +22,8 @@ std::optional<ScanMatch> matchScan(Node* anchor, PassContext& context, Remarks* 
 // A scan of `lengths`, or of a cast of them, that can move up to the node that makes them.
 std::optional<ScanMatch> findScanOf(Value* lengths, Node* maker, PassContext& context);
 
-// Jagged lengths as [keys, batch], in the graph's `matrix.sum(1).tolist()`. Null if it is no such list.
+// Jagged lengths as [keys, batch], in the graph's `matrix.sum(1).tolist()`. Null if it is no such
+// list.
 Value* summedMatrixOf(Value* list, Facts& facts);
 
 // Both are the same tensor, or views of one with the same constant number of rows.

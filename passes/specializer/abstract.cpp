@@ -9,11 +9,13 @@ namespace recfuse {
 std::string fingerprint(const IValue& constant) {
   if (constant.isString()) return "s" + constant.toStringRef();
   if (constant.isInt()) return "i" + std::to_string(constant.toInt());
-  if (constant.isDouble()) return "f" + std::to_string(std::bit_cast<uint64_t>(constant.toDouble()));
+  if (constant.isDouble())
+    return "f" + std::to_string(std::bit_cast<uint64_t>(constant.toDouble()));
   if (constant.isNone()) return "n";
   if (constant.isBool()) return constant.toBool() ? "b1" : "b0";
   if (constant.isDevice()) return "d" + constant.toDevice().str();
-  if (constant.isTensor()) return fmt::format("t{}", fmt::ptr(constant.toTensor().unsafeGetTensorImpl()));
+  if (constant.isTensor())
+    return fmt::format("t{}", fmt::ptr(constant.toTensor().unsafeGetTensorImpl()));
   if (constant.isPtrType()) return fmt::format("p{}", constant.internalToPointer());
   return c10::str("?", constant);
 }

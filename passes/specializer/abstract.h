@@ -41,9 +41,12 @@ struct Abstract {
     TypePtr type = constant.isTensor() ? TypePtr(c10::TensorType::get()) : constant.type();
     return {Kind::Constant, std::move(type), std::move(constant)};
   }
-  static Abstract runtime(Value* value) { return {.kind = Kind::Runtime, .type = value->type(), .value = value}; }
+  static Abstract runtime(Value* value) {
+    return {.kind = Kind::Runtime, .type = value->type(), .value = value};
+  }
   static Abstract tuple(TypePtr type, std::vector<Abstract> elements) {
-    return {.kind = Kind::Tuple, .type = std::move(type),
+    return {.kind = Kind::Tuple,
+            .type = std::move(type),
             .elements = std::make_shared<const std::vector<Abstract>>(std::move(elements))};
   }
 

@@ -11,17 +11,19 @@ namespace {
 constexpr int64_t kMaxKnownItems = 100'000;
 
 // Ops that move items around without looking at them.
-const Names kRearrangements{"aten::Delete", "aten::add", "aten::add_", "aten::clear", "aten::copy", "aten::dict",
-                            "aten::get", "aten::insert", "aten::items", "aten::keys", "aten::list", "aten::mul",
-                            "aten::mul_", "aten::pop", "aten::popitem", "aten::reverse", "aten::setdefault",
-                            "aten::slice", "aten::update", "aten::values"};
+const Names kRearrangements{"aten::Delete",     "aten::add",   "aten::add_",    "aten::clear",
+                            "aten::copy",       "aten::dict",  "aten::get",     "aten::insert",
+                            "aten::items",      "aten::keys",  "aten::list",    "aten::mul",
+                            "aten::mul_",       "aten::pop",   "aten::popitem", "aten::reverse",
+                            "aten::setdefault", "aten::slice", "aten::update",  "aten::values"};
 
 bool isDict(const TypePtr& type) { return type->kind() == c10::TypeKind::DictType; }
 bool isList(const TypePtr& type) { return type->kind() == c10::TypeKind::ListType; }
 bool isVariable(const TypePtr& type) { return type->kind() == c10::TypeKind::VarType; }
 
 bool isKey(const Abstract& key) {
-  return key.isConstant() && (key.constant.isString() || key.constant.isInt() || key.constant.isBool());
+  return key.isConstant() &&
+         (key.constant.isString() || key.constant.isInt() || key.constant.isBool());
 }
 
 std::optional<size_t> positionOf(const Cell& cell, const Abstract& index) {
@@ -29,13 +31,15 @@ std::optional<size_t> positionOf(const Cell& cell, const Abstract& index) {
   if (isDict(cell.type)) return cell.find(index.constant);
   const int64_t size = std::ssize(cell.items);
   const int64_t at = index.constant.toInt();
-  return at >= -size && at < size ? std::optional(static_cast<size_t>((at + size) % size)) : std::nullopt;
+  return at >= -size && at < size ? std::optional(static_cast<size_t>((at + size) % size))
+                                  : std::nullopt;
 }
 
 }  // namespace
 
-Abstract Specializer::fromValue(const IValue& value, const TypePtr& type,
-                                const std::function<Abstract(const IValue&, const TypePtr&)>& leaf) {
+Abstract Specializer::fromValue(
+    const IValue& value, const TypePtr& type,
+    const std::function<Abstract(const IValue&, const TypePtr&)>& leaf) {
   if (value.isTuple()) {
     const TypePtr tupleType = type->kind() == c10::TypeKind::TupleType ? type : value.type();
     Abstracts elements;
@@ -48,9 +52,11 @@ Abstract Specializer::fromValue(const IValue& value, const TypePtr& type,
   Cell cell{.type = isList(type) || isDict(type) ? type : value.type()};
   const TypePtr itemType = cell.type->containedTypes().back();
   if (value.isList()) {
-    for (const IValue& item : value.toListRef()) cell.items.push_back(fromValue(item, itemType, leaf));
+    for (const IValue& item : value.toListRef())
+      cell.items.push_back(fromValue(item, itemType, leaf));
   } else {
-    for (const auto& entry : value.toGenericDict()) cell.set(entry.key(), fromValue(entry.value(), itemType, leaf));
+    for (const auto& entry : value.toGenericDict())
+      cell.set(entry.key(), fromValue(entry.value(), itemType, leaf));
   }
   return heap_.allocate(std::move(cell));
 }
@@ -61,11 +67,13 @@ std::optional<Abstracts> Specializer::unpack(Value* list) {
   Abstracts items;
   if (*length == 0) return items;
   const std::vector<TypePtr> types(static_cast<size_t>(*length), list->type()->containedType(0));
-  for (Value* item : append(c10::prim::ListUnpack, list, types)->outputs()) items.push_back(refine(item));
+  for (Value* item : append(c10::prim::ListUnpack, list, types)->outputs())
+    items.push_back(refine(item));
   return items;
 }
 
-// Of a list or dict; null if unknown. For a list of the request, it is a copy that must not be changed.
+// Of a list or dict; null if unknown. For a list of the request, it is a copy that must not be
+// changed.
 const Cell* Specializer::contentsOf(const Abstract& container) {
   if (!isList(container.type) && !isDict(container.type)) return nullptr;
   if (container.kind == Kind::Cell) return &heap_.read(container.cell);
@@ -77,13 +85,18 @@ const Cell* Specializer::contentsOf(const Abstract& container) {
 
 bool Specializer::runConstructor(Node* node, const Abstracts& inputs) {
   const c10::Symbol kind = node->kind();
-  const bool makesDict = kind == c10::prim::DictConstruct || (isOp(node, "aten::dict") && inputs.empty());
-  if (kind != c10::prim::ListConstruct && kind != c10::prim::CreateObject && !makesDict) return false;
-  Cell cell{.type = c10::unshapedType(node->output()->type())};
+  const bool makesDict =
+      kind == c10::prim::DictConstruct || (isOp(node, "aten::dict") && inputs.empty());
+  if (kind != c10::prim::ListConstruct && kind != c10::prim::CreateObject && !makesDict)
+    return false;
+  Cell cell{.type = plainType(node->output()->type())};
   if (kind == c10::prim::ListConstruct) cell.items = inputs;
   if (kind == c10::prim::CreateObject) {
-    if (cell.type->expectRef<c10::ClassType>().name()->prefix().starts_with("__torch__.torch.classes")) return false;
-    for (const TypePtr& field : cell.type->containedTypes()) cell.items.push_back(Abstract::unset(field));
+    if (cell.type->expectRef<c10::ClassType>().name()->prefix().starts_with(
+            "__torch__.torch.classes"))
+      return false;
+    for (const TypePtr& field : cell.type->containedTypes())
+      cell.items.push_back(Abstract::unset(field));
   }
   for (size_t i = 0; makesDict && i < inputs.size(); i += 2) {
     if (!isKey(inputs[i])) return false;
@@ -94,10 +107,12 @@ bool Specializer::runConstructor(Node* node, const Abstracts& inputs) {
 
 bool Specializer::runAttribute(Node* node, const Abstracts& inputs) {
   const bool writes = node->kind() == c10::prim::SetAttr;
-  if (node->kind() == c10::prim::ModuleContainerIndex && inputs[0].kind == Kind::State && isKey(inputs[1])) {
+  if (node->kind() == c10::prim::ModuleContainerIndex && inputs[0].kind == Kind::State &&
+      isKey(inputs[1])) {
     const IValue& key = inputs[1].constant;
     const std::string name = key.isString() ? key.toStringRef() : std::to_string(key.toInt());
-    return inputs[0].type->expectRef<c10::ClassType>().hasAttribute(name) && bind(node, stateAttribute(inputs[0], name));
+    return inputs[0].type->expectRef<c10::ClassType>().hasAttribute(name) &&
+           bind(node, stateAttribute(inputs[0], name));
   }
   if (!writes && node->kind() != c10::prim::GetAttr) return false;
   const Abstract& object = inputs[0];
@@ -118,7 +133,8 @@ bool Specializer::runAttribute(Node* node, const Abstracts& inputs) {
 
 // The ops that run once for each key, and so must not take time in the size of the container.
 bool Specializer::runItemAccess(Node* node, const Abstracts& inputs) {
-  static const Names kReads{"aten::__contains__", "aten::__getitem__", "aten::len", "prim::ListUnpack"};
+  static const Names kReads{"aten::__contains__", "aten::__getitem__", "aten::len",
+                            "prim::ListUnpack"};
   static const Names kWrites{"aten::_set_item", "aten::append", "aten::extend"};
   const std::string_view name = nameOf(node);
   const bool writes = kWrites.contains(name);
@@ -129,9 +145,11 @@ bool Specializer::runItemAccess(Node* node, const Abstracts& inputs) {
   if (cell == nullptr) return false;
 
   if (name == "aten::len") return bind(node, Abstract::of(std::ssize(cell->items)));
-  if (name == "prim::ListUnpack") return cell->items.size() == node->outputs().size() && bind(node, cell->items);
+  if (name == "prim::ListUnpack")
+    return cell->items.size() == node->outputs().size() && bind(node, cell->items);
   if (name == "aten::__contains__") {
-    return isDict(cell->type) && isKey(inputs[1]) && bind(node, Abstract::of(cell->find(inputs[1].constant).has_value()));
+    return isDict(cell->type) && isKey(inputs[1]) &&
+           bind(node, Abstract::of(cell->find(inputs[1].constant).has_value()));
   }
   if (name == "aten::__getitem__") {
     const auto position = positionOf(*cell, inputs[1]);
@@ -142,7 +160,8 @@ bool Specializer::runItemAccess(Node* node, const Abstracts& inputs) {
   } else if (name == "aten::extend") {
     const Cell* more = contentsOf(inputs[1]);
     if (more == nullptr) return false;
-    std::ranges::copy(Abstracts(more->items), std::back_inserter(heap_.write(container.cell).items));
+    std::ranges::copy(Abstracts(more->items),
+                      std::back_inserter(heap_.write(container.cell).items));
   } else if (isDict(cell->type) && isKey(inputs[1])) {
     heap_.write(container.cell).set(inputs[1].constant, inputs[2]);
   } else if (const auto position = positionOf(*cell, inputs[1])) {
@@ -156,8 +175,11 @@ bool Specializer::runItemAccess(Node* node, const Abstracts& inputs) {
 // Runs torch's own op on stand-ins, in which each item is its number in a table. So the op's
 // meaning is not written a second time.
 bool Specializer::runRearrangement(Node* node, const Abstracts& inputs) {
-  const c10::FunctionSchema* schema = kRearrangements.contains(nameOf(node)) ? node->maybeSchema() : nullptr;
-  const auto isGeneric = [](const c10::Argument& argument) { return argument.type()->hasFreeVariables(); };
+  const c10::FunctionSchema* schema =
+      kRearrangements.contains(nameOf(node)) ? node->maybeSchema() : nullptr;
+  const auto isGeneric = [](const c10::Argument& argument) {
+    return argument.type()->hasFreeVariables();
+  };
   if (schema == nullptr || std::ranges::none_of(schema->arguments(), isGeneric)) return false;
   const bool writes = writesTo(node, 0);
   if (writes && inputs[0].kind != Kind::Cell) return false;
@@ -170,7 +192,8 @@ bool Specializer::runRearrangement(Node* node, const Abstracts& inputs) {
   jit::Stack stack;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const TypePtr& formal = schema->arguments()[i].type();
-    const bool holdsItems = (isList(formal) || isDict(formal)) && isVariable(formal->containedTypes().back());
+    const bool holdsItems =
+        (isList(formal) || isDict(formal)) && isVariable(formal->containedTypes().back());
     const Cell* cell = holdsItems ? contentsOf(inputs[i]) : nullptr;
     if (isVariable(formal)) {
       stack.push_back(standIn(inputs[i]));
@@ -180,7 +203,8 @@ bool Specializer::runRearrangement(Node* node, const Abstracts& inputs) {
       stack.emplace_back(std::move(list));
     } else if (cell != nullptr) {
       c10::impl::GenericDict dict(cell->type->containedType(0), c10::IntType::get());
-      for (size_t k = 0; k < cell->keys.size(); ++k) dict.insert(cell->keys[k], standIn(cell->items[k]));
+      for (size_t k = 0; k < cell->keys.size(); ++k)
+        dict.insert(cell->keys[k], standIn(cell->items[k]));
       stack.emplace_back(std::move(dict));
     } else if (isKey(inputs[i]) || inputs[i].isNone()) {
       if (nameOf(node).starts_with("aten::mul") && inputs[i].asInt() > kMaxKnownItems) return false;
@@ -196,19 +220,24 @@ bool Specializer::runRearrangement(Node* node, const Abstracts& inputs) {
   const std::function<Abstract(const IValue&, const TypePtr&, const TypePtr&)> restore =
       [&](const IValue& value, const TypePtr& formal, const TypePtr& actual) {
         if (value.isNone() || !formal->hasFreeVariables()) {
-          return fromValue(value, actual, [](const IValue& leaf, const TypePtr&) { return Abstract::of(leaf); });
+          return fromValue(value, actual,
+                           [](const IValue& leaf, const TypePtr&) { return Abstract::of(leaf); });
         }
         if (value.isInt()) return table.at(static_cast<size_t>(value.toInt()));
         Cell cell{.type = actual};
-        const auto restoreItem = [&](const IValue& item, size_t at) { return restore(item, formal->containedType(at), actual->containedType(at)); };
+        const auto restoreItem = [&](const IValue& item, size_t at) {
+          return restore(item, formal->containedType(at), actual->containedType(at));
+        };
         if (value.isTuple()) {
-          for (const IValue& item : value.toTupleRef().elements()) cell.items.push_back(restoreItem(item, cell.items.size()));
+          for (const IValue& item : value.toTupleRef().elements())
+            cell.items.push_back(restoreItem(item, cell.items.size()));
           return Abstract::tuple(actual, std::move(cell.items));
         }
         if (value.isList()) {
           for (const IValue& item : value.toListRef()) cell.items.push_back(restoreItem(item, 0));
         } else {
-          for (const auto& entry : value.toGenericDict()) cell.set(entry.key(), restoreItem(entry.value(), 1));
+          for (const auto& entry : value.toGenericDict())
+            cell.set(entry.key(), restoreItem(entry.value(), 1));
         }
         return heap_.allocate(std::move(cell));
       };
@@ -217,8 +246,10 @@ bool Specializer::runRearrangement(Node* node, const Abstracts& inputs) {
     heap_.write(inputs[0].cell) = heap_.read(changed.cell);
   }
   if (node->outputs().empty()) return true;
-  if (writes && stack[0].isPtrType() && stack[0].isSameIdentity(subject)) return bind(node, inputs[0]);
-  return bind(node, restore(stack[0], schema->returns()[0].type(), c10::unshapedType(node->output()->type())));
+  if (writes && stack[0].isPtrType() && stack[0].isSameIdentity(subject))
+    return bind(node, inputs[0]);
+  return bind(node,
+              restore(stack[0], schema->returns()[0].type(), plainType(node->output()->type())));
 }
 
 }  // namespace recfuse

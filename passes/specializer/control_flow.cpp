@@ -19,7 +19,8 @@ bool alwaysRaises(Block* block) {
 
 bool touchesContainers(Block* block) {
   return std::ranges::any_of(allNodes(block), [](Node* node) {
-    static const Names kAccesses{"aten::__getitem__", "aten::_set_item", "aten::append", "aten::extend"};
+    static const Names kAccesses{"aten::__getitem__", "aten::_set_item", "aten::append",
+                                 "aten::extend"};
     return kAccesses.contains(nameOf(node));
   });
 }
@@ -36,11 +37,13 @@ std::optional<bool> Specializer::decide(const Abstract& test, std::optional<bool
   Assumptions& assumptions = facts_.assumptions();
   if (const auto known = assumptions.decide(condition, &path_)) return known;
   // The guard then sends a request that would raise here to the general path.
-  if (survivable && assumptions.assume(*survivable ? condition : negate(condition))) return survivable;
+  if (survivable && assumptions.assume(*survivable ? condition : negate(condition)))
+    return survivable;
   return assumptions.assumeNotEmpty(condition);
 }
 
-Specializer::Trial Specializer::runTrial(Block* source, Block* target, const std::optional<Condition>& given) {
+Specializer::Trial Specializer::runTrial(Block* source, Block* target,
+                                         const std::optional<Condition>& given) {
   Block* outer = std::exchange(block_, target);
   Node* owner = source_;
   const size_t knownBefore = path_.size();
@@ -66,7 +69,8 @@ void Specializer::emitCheck(Node* node, const Abstract& test, bool raisesWhen) {
   check->addBlock();
   check->addBlock();
   const Condition holds = facts_.condition(check->input());
-  runTrial(branchOf(node, raisesWhen), branchOf(check, raisesWhen), raisesWhen ? holds : negate(holds));
+  runTrial(branchOf(node, raisesWhen), branchOf(check, raisesWhen),
+           raisesWhen ? holds : negate(holds));
   if (isModest(holds.sum)) path_.learn(raisesWhen ? negate(holds) : holds);
 }
 
@@ -87,12 +91,14 @@ Specializer::Flow Specializer::runIf(Node* node) {
     const CellId firstNewCell = heap_.size();
     Node* merged = append(c10::prim::If, use(test), {});
     const Condition holds = facts_.condition(merged->input());
-    const BranchMerger::Trials trials{runTrial(branchOf(node, true), merged->addBlock(), holds),
-                                      runTrial(branchOf(node, false), merged->addBlock(), negate(holds))};
+    const BranchMerger::Trials trials{
+        runTrial(branchOf(node, true), merged->addBlock(), holds),
+        runTrial(branchOf(node, false), merged->addBlock(), negate(holds))};
     BranchMerger merger(*this, merged, trials, firstNewCell, pairCells);
     if (trials[0].raises || trials[1].raises) {
       survivable = !trials[0].raises;
     } else if (const auto results = merger.merge(node)) {
+      remarks_.declined(node, "a branch stays: it depends on the request");
       bind(node, *results);
       return Flow::Continues;
     } else if (merger.conflicts().empty()) {
@@ -100,6 +106,11 @@ Specializer::Flow Specializer::runIf(Node* node) {
     }
     merged->destroy();
     remarks_.all().resize(remarkCount);
+    // Rather than lose a container, make this the fast path of one outcome.
+    if (merger.conflicts().empty() || facts_.assumptions().assumeLikely(holds)) continue;
+    remarks_.declined(
+        node,
+        "containers are built at run time, since a branch that stays changes their structure");
     for (const CellId id : merger.conflicts()) escape(id);
   }
 }
@@ -115,7 +126,8 @@ Specializer::Flow Specializer::runLoop(Node* node) {
 std::optional<Specializer::Flow> Specializer::tryUnroll(Node* node) {
   // The values are the trip count or the index, whether to go on, and then what the loop carries.
   Abstracts values = get(node->inputs());
-  const auto trips = values[0].kind == Kind::Runtime ? facts_.settledInt(values[0].value) : values[0].asInt();
+  const auto trips =
+      values[0].kind == Kind::Runtime ? facts_.settledInt(values[0].value) : values[0].asInt();
   if (!trips) return remarks_.declined(node, "a loop stays: its trip count depends on the request");
   Block* body = node->blocks()[0];
   const int64_t budget = touchesContainers(body) ? options_.maxNodesPerLoop : kMaxNodesOfPlainLoop;
@@ -131,8 +143,10 @@ std::optional<Specializer::Flow> Specializer::tryUnroll(Node* node) {
     const auto goesOn = decide(values[1], std::nullopt);
     if (goesOn == false) break;
     if (!goesOn) obstacle = "its end depends on the request";
-    if (trip >= options_.maxTrips) obstacle = fmt::format("it has over {} trips", options_.maxTrips);
-    if (emitted_ - emittedBefore > budget) obstacle = fmt::format("unrolled, it has over {} nodes", budget);
+    if (trip >= options_.maxTrips)
+      obstacle = fmt::format("it has over {} trips", options_.maxTrips);
+    if (emitted_ - emittedBefore > budget)
+      obstacle = fmt::format("unrolled, it has over {} nodes", budget);
     if (!obstacle.empty()) break;
     values_[body->inputs()[0]] = Abstract::of(trip);
     for (size_t i = 1; i < body->inputs().size(); ++i) values_[body->inputs()[i]] = values[i + 1];
@@ -158,7 +172,7 @@ std::optional<Specializer::Flow> Specializer::tryUnroll(Node* node) {
 void Specializer::emitLoop(Node* node) {
   Block* body = node->blocks()[0];
   std::vector<TypePtr> types;
-  for (const Value* input : body->inputs().slice(1)) types.push_back(c10::unshapedType(input->type()));
+  for (const Value* input : body->inputs().slice(1)) types.push_back(plainType(input->type()));
   std::vector<Value*> inputs;
   for (const Abstract& input : get(node->inputs())) {
     inputs.push_back(inputs.size() < 2 ? use(input) : useAs(input, types[inputs.size() - 2]));
@@ -168,7 +182,7 @@ void Specializer::emitLoop(Node* node) {
     Node* loop = append(c10::prim::Loop, inputs, types);
     Block* outer = std::exchange(block_, loop->addBlock());
     for (Value* input : body->inputs()) {
-      values_[input] = Abstract::runtime(block_->addInput()->setType(c10::unshapedType(input->type())));
+      values_[input] = Abstract::runtime(block_->addInput()->setType(plainType(input->type())));
     }
     const size_t knownBefore = path_.size();
     heap_.begin();
@@ -176,13 +190,15 @@ void Specializer::emitLoop(Node* node) {
     source_ = node;
     for (size_t i = 0; i < body->outputs().size(); ++i) {
       const TypePtr type = i == 0 ? c10::BoolType::get() : types[i - 1];
-      block_->registerOutput(useAs(raises ? Abstract::unset(type) : get(body->outputs()[i])[0], type));
+      block_->registerOutput(
+          useAs(raises ? Abstract::unset(type) : get(body->outputs()[i])[0], type));
     }
     const Heap::Changes changes = heap_.rollback();
     path_.forgetAfter(knownBefore);
     block_ = outer;
     if (changes.empty()) {
-      for (Value* output : loop->outputs()) values_[node->output(output->offset())] = Abstract::runtime(output);
+      for (Value* output : loop->outputs())
+        values_[node->output(output->offset())] = Abstract::runtime(output);
       return;
     }
     loop->destroy();

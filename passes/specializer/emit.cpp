@@ -5,7 +5,8 @@
 #include "passes/specializer/specializer.h"
 
 namespace recfuse {
-Node* Specializer::append(c10::Symbol kind, c10::ArrayRef<Value*> inputs, const std::vector<TypePtr>& results) {
+Node* Specializer::append(c10::Symbol kind, c10::ArrayRef<Value*> inputs,
+                          const std::vector<TypePtr>& results) {
   ++emitted_;
   Node* node = result_.graph->create(kind, inputs, results.size());
   for (size_t i = 0; i < results.size(); ++i) node->output(i)->setType(results[i]);
@@ -14,19 +15,22 @@ Node* Specializer::append(c10::Symbol kind, c10::ArrayRef<Value*> inputs, const 
 
 void Specializer::emit(Node* node, const Abstracts& inputs) {
   // A container that is only read need not escape: the op gets a copy of its present contents.
-  const bool returnsContainers = std::ranges::any_of(node->outputs(), [](const Value* output) { return holdsContainer(output->type()); });
+  const bool returnsContainers = std::ranges::any_of(
+      node->outputs(), [](const Value* output) { return holdsContainer(output->type()); });
   std::vector<Value*> values(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (onlyReads(node, i)) continue;
-    // Even a trusted container of the module is handed on as itself. If the op changes it, say so now.
+    // Even a trusted container of the module is handed on as itself. If the op changes it, say so
+    // now.
     if (inputs[i].kind == Kind::State && writesTo(node, i)) state_.distrust(inputs[i].constant);
     values[i] = use(inputs[i]);
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (values[i] == nullptr) values[i] = snapshot(inputs[i], !returnsContainers || !mayReturnPartOf(node, i));
+    if (values[i] == nullptr)
+      values[i] = snapshot(inputs[i], !returnsContainers || !mayReturnPartOf(node, i));
   }
   std::vector<TypePtr> types;
-  for (const Value* output : node->outputs()) types.push_back(c10::unshapedType(output->type()));
+  for (const Value* output : node->outputs()) types.push_back(plainType(output->type()));
   Node* made = append(node->kind(), values, types);
   made->copyAttributes(*node);
   if (node->kind() == c10::prim::DictConstruct) mark(made, Mark::Mutable);
@@ -48,17 +52,22 @@ void Specializer::emit(Node* node, const Abstracts& inputs) {
 Abstract Specializer::refine(Value* value) {
   if (const auto number = facts_.knownInt(value)) return Abstract::of(*number);
   if (const auto holds = Facts::holdsValue(value)) {
-    return *holds ? Abstract::runtime(append(c10::prim::unchecked_cast, value, {value->type()->containedType(0)})->output()) : Abstract::of(IValue());
+    return *holds ? Abstract::runtime(
+                        append(c10::prim::unchecked_cast, value, {value->type()->containedType(0)})
+                            ->output())
+                  : Abstract::of(IValue());
   }
   const c10::TypeKind kind = value->type()->kind();
   if (kind == c10::TypeKind::BoolType) {
     if (const auto flag = asNumber(facts_.integer(value))) return Abstract::of(*flag != 0);
   }
   // Keys that come with the request: the fast path is for those of the samples.
-  const bool isListItem = value->node()->kind() == c10::prim::ListUnpack || value->node()->kind() == c10::aten::__getitem__;
+  const bool isListItem = value->node()->kind() == c10::prim::ListUnpack ||
+                          value->node()->kind() == c10::aten::__getitem__;
   if (kind == c10::TypeKind::StringType && isListItem) {
     const auto part = facts_.partOf(value);
-    if (const auto text = part ? facts_.assumptions().settleText(*part) : std::nullopt) return Abstract::of(*text);
+    if (const auto text = part ? facts_.assumptions().settleText(*part) : std::nullopt)
+      return Abstract::of(*text);
   }
   return Abstract::runtime(value);
 }
@@ -69,7 +78,8 @@ Value* Specializer::constant(const Abstract& value) {
   Graph& graph = *result_.graph;
   if (value.constant.isTensor()) {
     // insertConstant() would refuse a parameter.
-    Node* node = graph.prependNode(graph.create(c10::prim::Constant))->t_(c10::attr::value, value.constant.toTensor());
+    Node* node = graph.prependNode(graph.create(c10::prim::Constant))
+                     ->t_(c10::attr::value, value.constant.toTensor());
     if (value.onHost) mark(node, Mark::OnHost);
     return made = node->output();
   }
@@ -86,7 +96,8 @@ Value* Specializer::use(const Abstract& given) {
     case Kind::Cell: return escape(value.cell);
     case Kind::State:
       // An object's methods, which might run elsewhere, could change any field.
-      if (holdsType(value.type, [](const TypePtr& type) { return type->kind() == c10::TypeKind::ClassType; })) {
+      if (holdsType(value.type,
+                    [](const TypePtr& type) { return type->kind() == c10::TypeKind::ClassType; })) {
         state_.distrust(value.constant);
       }
       result_.exposedState.push_back(value.constant);
@@ -94,7 +105,8 @@ Value* Specializer::use(const Abstract& given) {
     case Kind::Tuple: break;
   }
   std::vector<Value*> elements;
-  for (const Abstract& element : *value.elements) elements.push_back(useAs(element, value.type->containedType(elements.size())));
+  for (const Abstract& element : *value.elements)
+    elements.push_back(useAs(element, value.type->containedType(elements.size())));
   return append(c10::prim::TupleConstruct, elements, {value.type})->output();
 }
 
@@ -107,12 +119,15 @@ Value* Specializer::useAs(const Abstract& value, const TypePtr& type) {
 // Unless `deep`, the containers inside do escape.
 Value* Specializer::snapshot(const Abstract& given, bool deep) {
   const Abstract value = current(given);
-  const Cell* cell = value.kind == Kind::Cell || value.kind == Kind::State ? contentsOf(value) : nullptr;
+  const Cell* cell =
+      value.kind == Kind::Cell || value.kind == Kind::State ? contentsOf(value) : nullptr;
   if (cell == nullptr) return use(value);
-  return construct(*cell, [&](const Abstract& item) { return deep ? snapshot(item, true) : use(item); });
+  return construct(*cell,
+                   [&](const Abstract& item) { return deep ? snapshot(item, true) : use(item); });
 }
 
-Value* Specializer::construct(const Cell& cell, const std::function<Value*(const Abstract&)>& element) {
+Value* Specializer::construct(const Cell& cell,
+                              const std::function<Value*(const Abstract&)>& element) {
   const TypePtr itemType = cell.type->containedTypes().back();
   std::vector<Value*> inputs;
   for (size_t i = 0; i < cell.items.size(); ++i) {
@@ -124,7 +139,8 @@ Value* Specializer::construct(const Cell& cell, const std::function<Value*(const
     }
   }
   const bool isList = cell.type->kind() == c10::TypeKind::ListType;
-  return append(isList ? c10::prim::ListConstruct : c10::prim::DictConstruct, inputs, {cell.type})->output();
+  return append(isList ? c10::prim::ListConstruct : c10::prim::DictConstruct, inputs, {cell.type})
+      ->output();
 }
 
 Value* Specializer::escape(CellId id) {
@@ -136,7 +152,8 @@ Value* Specializer::escape(CellId id) {
     for (size_t slot = 0; slot < cell.items.size(); ++slot) {
       if (cell.items[slot].kind == Kind::Unset) continue;
       Value* field = use(cell.items[slot]);
-      append(c10::prim::SetAttr, {made, field}, {})->s_(c10::attr::name, type->getAttributeName(slot));
+      append(c10::prim::SetAttr, {made, field}, {})
+          ->s_(c10::attr::name, type->getAttributeName(slot));
     }
   } else {
     made = construct(cell, [&](const Abstract& item) { return use(item); });

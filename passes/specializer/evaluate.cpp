@@ -13,16 +13,18 @@ Specialized Specializer::run(Graph& source) {
   block_ = result_.graph->block();
   source_ = source.return_node();
   for (Value* input : source.inputs()) {
-    Value* copy = result_.graph->addInput()->copyMetadata(input)->setType(c10::unshapedType(input->type()));
+    Value* copy = result_.graph->addInput()->copyMetadata(input)->setType(plainType(input->type()));
     values_[input] = Abstract::runtime(copy);
   }
   Value* self = source.inputs()[0];
-  values_[self] = fromState(state_.module()._ivalue(), std::make_shared<StatePath>(StatePath{.type = self->type()}));
+  values_[self] = fromState(state_.module()._ivalue(),
+                            std::make_shared<StatePath>(StatePath{.type = self->type()}));
 
   const Flow flow = runBlock(source.block());
   Value* output = source.outputs()[0];
-  const TypePtr type = c10::unshapedType(output->type());
-  result_.graph->registerOutput(useAs(flow == Flow::Raises ? Abstract::unset(type) : get(output)[0], type));
+  const TypePtr type = plainType(output->type());
+  result_.graph->registerOutput(
+      useAs(flow == Flow::Raises ? Abstract::unset(type) : get(output)[0], type));
   return std::move(result_);
 }
 
@@ -56,8 +58,9 @@ Specializer::Flow Specializer::runNode(Node* node) {
 
   const Abstracts inputs = get(node->inputs());
   if (node->kind() == c10::prim::CallMethod) return runCall(node, inputs);
-  const bool done = runPlumbing(node, inputs) || runTypeTest(node, inputs) || runConstructor(node, inputs) ||
-                    runAttribute(node, inputs) || runItemAccess(node, inputs) || runRearrangement(node, inputs) ||
+  const bool done = runPlumbing(node, inputs) || runTypeTest(node, inputs) ||
+                    runConstructor(node, inputs) || runAttribute(node, inputs) ||
+                    runItemAccess(node, inputs) || runRearrangement(node, inputs) ||
                     foldDeviceQuery(node, inputs) || fold(node, inputs);
   if (!done) emit(node, inputs);
   return node->kind() == c10::prim::RaiseException ? Flow::Raises : Flow::Continues;
@@ -66,7 +69,8 @@ Specializer::Flow Specializer::runNode(Node* node) {
 // Inlining leaves the calls on interfaces and on C++ objects.
 Specializer::Flow Specializer::runCall(Node* node, const Abstracts& inputs) {
   const auto type = inputs[0].type->cast<c10::ClassType>();
-  const jit::GraphFunction* method = type ? jit::tryToGraphFunction(type->getMethod(node->s(c10::attr::name))) : nullptr;
+  const jit::GraphFunction* method =
+      type ? jit::tryToGraphFunction(type->getMethod(node->s(c10::attr::name))) : nullptr;
   if (method == nullptr || method->num_inputs() != inputs.size()) {
     if (!runQueueCall(node, inputs)) emit(node, inputs);
     return Flow::Continues;
@@ -83,11 +87,12 @@ bool Specializer::runPlumbing(Node* node, const Abstracts& inputs) {
   const c10::Symbol kind = node->kind();
   if (kind == c10::prim::Constant) return bind(node, fromConstant(node));
   if (kind == c10::prim::Uninitialized) return bind(node, Abstract::unset(node->output()->type()));
-  if (kind == c10::prim::TupleConstruct) return bind(node, Abstract::tuple(c10::unshapedType(node->output()->type()), inputs));
+  if (kind == c10::prim::TupleConstruct)
+    return bind(node, Abstract::tuple(plainType(node->output()->type()), inputs));
   if (inputs.empty()) return false;
   const Abstract& first = inputs[0];
   if (kind == c10::prim::unchecked_cast) {
-    const TypePtr type = c10::unshapedType(node->output()->type());
+    const TypePtr type = plainType(node->output()->type());
     if (first.type->isSubtypeOf(*type)) return bind(node, first);
     return first.kind != Kind::Runtime && bind(node, Abstract::unset(type));
   }
@@ -98,16 +103,17 @@ bool Specializer::runPlumbing(Node* node, const Abstracts& inputs) {
   if (kind == c10::prim::TupleUnpack) return bind(node, *first.elements);
   const auto index = kind == c10::prim::TupleIndex ? inputs[1].asInt() : std::nullopt;
   const int64_t size = std::ssize(*first.elements);
-  return index && *index >= -size && *index < size && bind(node, (*first.elements)[static_cast<size_t>((*index + size) % size)]);
+  return index && *index >= -size && *index < size &&
+         bind(node, (*first.elements)[static_cast<size_t>((*index + size) % size)]);
 }
 
 bool Specializer::runTypeTest(Node* node, const Abstracts& inputs) {
   const auto isExact = [](const Abstract& value) {
     return value.kind != Kind::Unset && !holdsType(value.type, [](const TypePtr& type) {
-      using TypeKind = c10::TypeKind;
-      return type->isUnionType() || type->kind() == TypeKind::AnyType || type->kind() == TypeKind::NumberType ||
-             type->kind() == TypeKind::InterfaceType;
-    });
+             using TypeKind = c10::TypeKind;
+             return type->isUnionType() || type->kind() == TypeKind::AnyType ||
+                    type->kind() == TypeKind::NumberType || type->kind() == TypeKind::InterfaceType;
+           });
   };
   if (node->kind() == c10::prim::isinstance) {
     const auto fits = [&](const TypePtr& type) { return inputs[0].type->isSubtypeOf(*type); };
@@ -119,16 +125,22 @@ bool Specializer::runTypeTest(Node* node, const Abstracts& inputs) {
       return c10::NoneType::get()->isSubtypeOf(*type) || c10::TensorType::get()->isSubtypeOf(*type);
     };
     return optional && optional->getElementType()->kind() == c10::TypeKind::TensorType &&
-           std::ranges::none_of(node->tys(c10::attr::types), mayFit) && bind(node, Abstract::of(false));
+           std::ranges::none_of(node->tys(c10::attr::types), mayFit) &&
+           bind(node, Abstract::of(false));
   }
   const bool asksSame = node->kind() == c10::aten::__is__;
   if (!asksSame && node->kind() != c10::aten::__isnot__) return false;
   const auto answer = [&](bool same) { return bind(node, Abstract::of(same == asksSame)); };
   const Abstract& a = inputs[0];
   const Abstract& b = inputs[1];
-  const auto isFlag = [](const Abstract& value) { return value.isConstant() && (value.constant.isBool() || value.isNone()); };
-  if ((isFlag(a) && isFlag(b)) || (a.kind == Kind::Cell && b.kind == Kind::Cell)) return answer(areIdentical(a, b));
-  const auto neverNone = [](const Abstract& value) { return !c10::NoneType::get()->isSubtypeOf(*value.type); };
+  const auto isFlag = [](const Abstract& value) {
+    return value.isConstant() && (value.constant.isBool() || value.isNone());
+  };
+  if ((isFlag(a) && isFlag(b)) || (a.kind == Kind::Cell && b.kind == Kind::Cell))
+    return answer(areIdentical(a, b));
+  const auto neverNone = [](const Abstract& value) {
+    return !c10::NoneType::get()->isSubtypeOf(*value.type);
+  };
   return ((a.isNone() && neverNone(b)) || (b.isNone() && neverNone(a))) && answer(false);
 }
 
@@ -139,7 +151,8 @@ Abstract Specializer::current(Abstract value) {
   }
   if (value.kind == Kind::State && (value.constant.isTensor() || !state_.trusts(value.constant))) {
     Value* read = readState(*value.path);
-    if (value.constant.isTensor() && !value.constant.toTensor().is_meta()) mark(read->node(), Mark::OnModelDevice);
+    if (value.constant.isTensor() && !value.constant.toTensor().is_meta())
+      mark(read->node(), Mark::OnModelDevice);
     return Abstract::runtime(read);
   }
   return value;

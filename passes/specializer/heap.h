@@ -47,7 +47,8 @@ class Heap {
   size_t size() const { return cells_.size(); }
   const Cell& read(CellId id) const { return cells_[id]; }
   Cell& write(CellId id) {
-    if (!attempts_.empty() && id < attempts_.back().firstNewCell) attempts_.back().before.try_emplace(id, cells_[id]);
+    if (!attempts_.empty() && id < attempts_.back().firstNewCell)
+      attempts_.back().before.try_emplace(id, cells_[id]);
     return cells_[id];
   }
 

@@ -21,7 +21,8 @@ std::optional<Abstracts> BranchMerger::merge(Node* source) {
   heap.begin();
   Abstracts results;
   for (size_t i = 0; i < source->outputs().size(); ++i) {
-    results.push_back(mergeValues(trials_[0].results[i], trials_[1].results[i], c10::unshapedType(source->output(i)->type())));
+    results.push_back(mergeValues(trials_[0].results[i], trials_[1].results[i],
+                                  plainType(source->output(i)->type())));
   }
   Heap::Changes joined;
   for (const auto& [id, cells] : sides) joined[id] = mergeCells(cells.first, cells.second);
@@ -45,7 +46,8 @@ const Cell& BranchMerger::finalCell(size_t branch, CellId id) const {
 Abstract BranchMerger::mergeValues(const Abstract& a, const Abstract& b, const TypePtr& declared) {
   if (areIdentical(a, b)) return a;
   const auto existsEverywhere = [&](const Abstract& value) {
-    return value.isConstant() || value.kind == Kind::State || (value.kind == Kind::Cell && value.cell < firstNewCell_);
+    return value.isConstant() || value.kind == Kind::State ||
+           (value.kind == Kind::Cell && value.cell < firstNewCell_);
   };
   if (a.kind == Kind::Unset && existsEverywhere(b)) return b;
   if (b.kind == Kind::Unset && existsEverywhere(a)) return a;
@@ -64,21 +66,28 @@ Cell BranchMerger::mergeCells(const Cell& a, const Cell& b) {
   Cell merged = a;
   const bool isObject = a.type->kind() == c10::TypeKind::ClassType;
   for (size_t i = 0; i < merged.items.size(); ++i) {
-    merged.items[i] = mergeValues(a.items[i], b.items[i], isObject ? a.type->containedType(i) : a.type->containedTypes().back());
+    merged.items[i] =
+        mergeValues(a.items[i], b.items[i],
+                    isObject ? a.type->containedType(i) : a.type->containedTypes().back());
   }
   return merged;
 }
 
 std::optional<Abstract> BranchMerger::pair(const Abstract& a, const Abstract& b) {
-  const auto isNew = [&](const Abstract& value) { return value.kind == Kind::Cell && value.cell >= firstNewCell_; };
+  const auto isNew = [&](const Abstract& value) {
+    return value.kind == Kind::Cell && value.cell >= firstNewCell_;
+  };
   Heap& heap = specializer_.heap_;
-  if (!pairCells_ || !isNew(a) || !isNew(b) || !heap.read(a.cell).hasShapeOf(heap.read(b.cell))) return std::nullopt;
-  if (const auto found = pairs_.find(a.cell); found != pairs_.end() && found->second.first == b.cell) {
+  if (!pairCells_ || !isNew(a) || !isNew(b) || !heap.read(a.cell).hasShapeOf(heap.read(b.cell)))
+    return std::nullopt;
+  if (const auto found = pairs_.find(a.cell);
+      found != pairs_.end() && found->second.first == b.cell) {
     return found->second.second;
   }
   // With two partners, a container would be one thing after one branch and two after the other.
   if (pairs_.contains(a.cell) || pairs_.contains(b.cell)) pairingHolds_ = false;
-  const Abstract merged = heap.allocate(mergeCells(Cell(heap.read(a.cell)), Cell(heap.read(b.cell))));
+  const Abstract merged =
+      heap.allocate(mergeCells(Cell(heap.read(a.cell)), Cell(heap.read(b.cell))));
   pairs_[a.cell] = {b.cell, merged};
   pairs_[b.cell] = {a.cell, merged};
   return merged;
@@ -86,7 +95,8 @@ std::optional<Abstract> BranchMerger::pair(const Abstract& a, const Abstract& b)
 
 Abstract BranchMerger::output(const Abstract& a, const Abstract& b, const TypePtr& declared) {
   TypePtr type = *a.type == *b.type ? a.type : declared;
-  if (a.kind == Kind::Unset || b.kind == Kind::Unset) type = a.kind == Kind::Unset ? b.type : a.type;
+  if (a.kind == Kind::Unset || b.kind == Kind::Unset)
+    type = a.kind == Kind::Unset ? b.type : a.type;
   const auto useIn = [&](size_t branch, const Abstract& value) {
     Block* outer = std::exchange(specializer_.block_, trials_.at(branch).block);
     Value* result = specializer_.use(value.kind == Kind::Unset ? Abstract::unset(type) : value);

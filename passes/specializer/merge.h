@@ -4,18 +4,23 @@
 
 namespace recfuse {
 
-// Joins what the two branches of an undecided prim::If left behind: their results, and their changes
-// to older containers. Whatever differs becomes an output of the new node.
+// Joins what the two branches of an undecided prim::If left behind: their results, and their
+// changes to older containers. Whatever differs becomes an output of the new node.
 class BranchMerger {
  public:
   using Trials = std::array<Specializer::Trial, 2>;
 
   // With `pairCells`, two new containers of one shape become a single container of merged items.
-  BranchMerger(Specializer& specializer, Node* merged, const Trials& trials, CellId firstNewCell, bool pairCells)
-      : specializer_(specializer), merged_(merged), trials_(trials), firstNewCell_(firstNewCell), pairCells_(pairCells) {}
+  BranchMerger(Specializer& specializer, Node* merged, const Trials& trials, CellId firstNewCell,
+               bool pairCells)
+      : specializer_(specializer),
+        merged_(merged),
+        trials_(trials),
+        firstNewCell_(firstNewCell),
+        pairCells_(pairCells) {}
 
-  // On failure the heap is as before, and the caller tries again: with the conflicts built before the
-  // branch, or if there are none, without pairing.
+  // On failure the heap is as before, and the caller tries again: with the conflicts built before
+  // the branch, or if there are none, without pairing.
   std::optional<Abstracts> merge(Node* source);
   const std::set<CellId>& conflicts() const { return conflicts_; }
 

@@ -84,7 +84,8 @@ class Specializer {
   bool runRearrangement(Node* node, const Abstracts& inputs);
   const Cell* contentsOf(const Abstract& container);
   std::optional<Abstracts> unpack(Value* list);
-  Abstract fromValue(const IValue& value, const TypePtr& type, const std::function<Abstract(const IValue&, const TypePtr&)>& leaf);
+  Abstract fromValue(const IValue& value, const TypePtr& type,
+                     const std::function<Abstract(const IValue&, const TypePtr&)>& leaf);
 
   // state.cpp
   Abstract fromState(const IValue& value, std::shared_ptr<const StatePath> path);

@@ -8,11 +8,14 @@
 namespace recfuse::cli {
 
 void showProgress(std::string_view text) {
-  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\033[K{}{}", text, text.empty() ? "" : "...");
+  if (isatty(STDERR_FILENO) != 0)
+    fmt::print(stderr, "\r\033[K{}{}", text, text.empty() ? "" : "...");
 }
 
 Command::Command(CLI::App& app) : app_(app) {
-  app.add_option("--load", libraries_, "A library of ops that the model needs; may be repeated")->type_name("LIB")->allow_extra_args(false);
+  app.add_option("--load", libraries_, "A library of ops that the model needs; may be repeated")
+      ->type_name("LIB")
+      ->allow_extra_args(false);
   app.add_flag("--json", json_, "Print JSON instead of text");
 }
 
@@ -22,15 +25,27 @@ int Command::execute() {
 }
 
 void Command::addInputs(bool required) {
-  app_.add_option("--inputs", inputs_, "Sample requests: a torch.save'd list of argument tuples")->type_name("REQUESTS.pt")->required(required);
+  app_.add_option("--inputs", inputs_, "Sample requests: a torch.save'd list of argument tuples")
+      ->type_name("REQUESTS.pt")
+      ->required(required);
 }
 
-void Command::addDevice() { app_.add_option("--device", device_, "Where to run the requests: cpu, cuda or cuda:N")->capture_default_str(); }
+void Command::addDevice() {
+  app_.add_option("--device", device_, "Where to run the requests: cpu, cuda or cuda:N")
+      ->capture_default_str();
+}
 
 void Command::addRewriteOptions() {
-  app_.add_flag("--stock-ops", rewrite_.stockOps, "Emit no recfuse op, for a server that cannot load the plugin");
-  app_.add_option("--passes", rewrite_.passes, "Run only these passes")->delimiter(',')->type_name("A,B")->allow_extra_args(false);
-  app_.add_option("--skip", rewrite_.skip, "Skip these passes")->delimiter(',')->type_name("A,B")->allow_extra_args(false);
+  app_.add_flag("--stock-ops", rewrite_.stockOps,
+                "Emit no recfuse op, for a server that cannot load the plugin");
+  app_.add_option("--passes", rewrite_.passes, "Run only these passes")
+      ->delimiter(',')
+      ->type_name("A,B")
+      ->allow_extra_args(false);
+  app_.add_option("--skip", rewrite_.skip, "Skip these passes")
+      ->delimiter(',')
+      ->type_name("A,B")
+      ->allow_extra_args(false);
   app_.footer(fmt::format("Passes, in order:\n  {}", fmt::join(passNames(), "\n  ")));
 }
 
@@ -39,7 +54,10 @@ ModelFile Command::load(const std::string& path, c10::Device device) const {
   ModelFile model = loadModel(path, device);
   if (model.savedOnCuda && device.is_cpu()) {
     showProgress("");
-    fmt::print(stderr, "recfuse: {} was saved on CUDA, and is read onto the CPU. Load a rewritten model with map_location to serve it on a GPU.\n", path);
+    fmt::print(stderr,
+               "recfuse: {} was saved on CUDA, and is read onto the CPU. Load a rewritten model "
+               "with map_location to serve it on a GPU.\n",
+               path);
   }
   return model;
 }

@@ -26,8 +26,10 @@ class ExplainCommand final : public Command {
     printRemarks(report, kPlaces);
     const Json& guard = report["guard"];
     if (!guard.empty()) fmt::print("\nA request takes the fast path if\n");
-    for (size_t i = 0; i < std::min(guard.size(), kGuardLines); ++i) fmt::print("  {:.150}\n", guard[i].get<std::string>());
-    if (guard.size() > kGuardLines) fmt::print("  and {} more (see --json)\n", guard.size() - kGuardLines);
+    for (size_t i = 0; i < std::min(guard.size(), kGuardLines); ++i)
+      fmt::print("  {:.150}\n", guard[i].get<std::string>());
+    if (guard.size() > kGuardLines)
+      fmt::print("  and {} more (see --json)\n", guard.size() - kGuardLines);
     fmt::print("\n");
     printNodeCounts(report);
   }
@@ -38,7 +40,8 @@ class ExplainCommand final : public Command {
 }  // namespace
 
 std::unique_ptr<Command> addExplain(CLI::App& app) {
-  return std::make_unique<ExplainCommand>(*app.add_subcommand("explain", "Show what optimize would fuse (+) and leave alone (-), and why"));
+  return std::make_unique<ExplainCommand>(*app.add_subcommand(
+      "explain", "Show what optimize would fuse (+) and leave alone (-), and why"));
 }
 
 }  // namespace recfuse::cli

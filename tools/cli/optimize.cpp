@@ -31,7 +31,8 @@ class OptimizeCommand final : public Command {
       const ModelFile reloaded = loadModel(draft, device());
       if (options.samples.empty()) return;
       showProgress("verifying");
-      result["verify"] = verify(original.module, reloaded.module, options.samples, {.device = device()});
+      result["verify"] =
+          verify(original.module, reloaded.module, options.samples, {.device = device()});
       if (result["verify"]["ok"] != true) throw Mismatch();
     };
     showProgress("saving");
@@ -50,7 +51,8 @@ class OptimizeCommand final : public Command {
     fmt::print("\n");
     printRemarks(result, 0);
     fmt::print("\n");
-    result.contains("verify") ? printVerdict(result["verify"]) : fmt::print("not verified: pass --inputs for that\n");
+    result.contains("verify") ? printVerdict(result["verify"])
+                              : fmt::print("not verified: pass --inputs for that\n");
     if (result["output"].is_null()) {
       fmt::print("nothing was written. --skip can tell which pass is at fault.\n");
     } else {
@@ -65,7 +67,8 @@ class OptimizeCommand final : public Command {
 }  // namespace
 
 std::unique_ptr<Command> addOptimize(CLI::App& app) {
-  return std::make_unique<OptimizeCommand>(*app.add_subcommand("optimize", "Rewrite a model, and with --inputs verify the result"));
+  return std::make_unique<OptimizeCommand>(
+      *app.add_subcommand("optimize", "Rewrite a model, and with --inputs verify the result"));
 }
 
 }  // namespace recfuse::cli

@@ -8,23 +8,29 @@ namespace recfuse::cli {
 void printNodeCounts(const Json& report) {
   constexpr size_t kCommonestKinds = 10;
   const bool guarded = !report["guard"].empty();
-  const auto printRow = [&](std::string_view kind, const auto& before, const auto& after, const auto& fastPath) {
-    fmt::print("{:<58}{:>8}{:>8}{}\n", kind, before, after, guarded ? fmt::format("{:>11}", fastPath) : "");
+  const auto printRow = [&](std::string_view kind, const auto& before, const auto& after,
+                            const auto& fastPath) {
+    fmt::print("{:<58}{:>8}{:>8}{}\n", kind, before, after,
+               guarded ? fmt::format("{:>11}", fastPath) : "");
   };
-  const auto count = [&](const char* when, const std::string& kind) { return report[when].value(kind, int64_t{0}); };
+  const auto count = [&](const char* when, const std::string& kind) {
+    return report[when].value(kind, int64_t{0});
+  };
   std::vector<std::string> kinds;
   for (const char* when : {"before", "after"}) {
     for (const auto& entry : report[when].items()) {
       if (std::ranges::count(kinds, entry.key()) == 0) kinds.push_back(entry.key());
     }
   }
-  std::ranges::stable_sort(kinds, std::greater(), [&](const std::string& kind) { return count("before", kind); });
+  std::ranges::stable_sort(kinds, std::greater(),
+                           [&](const std::string& kind) { return count("before", kind); });
 
   printRow("nodes", "before", "after", "fast path");
   std::array<int64_t, 2> others{};
   for (size_t i = 0; i < kinds.size(); ++i) {
     const std::string& kind = kinds[i];
-    if (i < kCommonestKinds || count("fast_path", kind) > 0 || !(kind.starts_with("aten::") || kind.starts_with("prim::"))) {
+    if (i < kCommonestKinds || count("fast_path", kind) > 0 ||
+        !(kind.starts_with("aten::") || kind.starts_with("prim::"))) {
       printRow("  " + kind, count("before", kind), count("after", kind), count("fast_path", kind));
     } else {
       others = {others[0] + count("before", kind), others[1] + count("after", kind)};
@@ -36,13 +42,16 @@ void printNodeCounts(const Json& report) {
 
 void printRemarks(const Json& report, size_t places) {
   for (const Json& group : groupRemarks(report["remarks"])) {
-    fmt::print("{} {}: {}{}\n", group["applied"].get<bool>() ? "+" : "-", group["pass"].get<std::string>(), group["message"].get<std::string>(),
+    fmt::print("{} {}: {}{}\n", group["applied"].get<bool>() ? "+" : "-",
+               group["pass"].get<std::string>(), group["message"].get<std::string>(),
                group["count"] == 1 ? "" : fmt::format(" (x{})", group["count"].get<int64_t>()));
     const Json& all = group["places"];
     for (size_t i = 0; i < std::min(all.size(), places); ++i) {
-      fmt::print("    {}\n      {}\n", all[i]["location"].get<std::string>(), all[i]["source"].get<std::string>());
+      fmt::print("    {}\n      {}\n", all[i]["location"].get<std::string>(),
+                 all[i]["source"].get<std::string>());
     }
-    if (places > 0 && all.size() > places) fmt::print("    and {} more places (see --json)\n", all.size() - places);
+    if (places > 0 && all.size() > places)
+      fmt::print("    and {} more places (see --json)\n", all.size() - places);
   }
 }
 
@@ -52,12 +61,15 @@ void printVerdict(const Json& verdict) {
   const Json& differences = verdict["differences"];
   if (!differences.empty()) {
     fmt::print("MISMATCH: {} differences in {} requests\n", differences.size(), requests);
-    for (size_t i = 0; i < std::min(differences.size(), kShownDifferences); ++i) fmt::print("  {}\n", differences[i].get<std::string>());
+    for (size_t i = 0; i < std::min(differences.size(), kShownDifferences); ++i)
+      fmt::print("  {}\n", differences[i].get<std::string>());
     return;
   }
   const auto rounding = verdict["largest_rounding"].get<double>();
   const auto raised = verdict["raised_in_both"].get<int64_t>();
-  fmt::print("verified on {} requests: {}{}\n", requests, rounding == 0 ? "identical answers" : fmt::format("the same answers, to within {:.2g}", rounding),
+  fmt::print("verified on {} requests: {}{}\n", requests,
+             rounding == 0 ? "identical answers"
+                           : fmt::format("the same answers, to within {:.2g}", rounding),
              raised == 0 ? "" : fmt::format("; {} of them raise in both", raised));
 }
 

@@ -8,7 +8,8 @@
 namespace recfuse::cli {
 namespace {
 
-void printRow(std::string_view label, const Json& models, const std::function<std::string(const Json&)>& cell) {
+void printRow(std::string_view label, const Json& models,
+              const std::function<std::string(const Json&)>& cell) {
   std::string line = fmt::format("{:<40.39}", label);
   for (const Json& model : models) line += fmt::format("{:>36.35}", cell(model));
   fmt::print("{}\n", line.erase(line.find_last_not_of(' ') + 1));
@@ -20,47 +21,68 @@ void printOps(const Json& models) {
   for (const Json& model : models) {
     size_t rank = 0;
     for (const Json& op : model["ops"]) {
-      const bool shown = rank++ < kSlowestOps || op["kind"].get<std::string>().starts_with("recfuse::");
+      const bool shown =
+          rank++ < kSlowestOps || op["kind"].get<std::string>().starts_with("recfuse::");
       if (shown && std::ranges::count(kinds, op["kind"]) == 0) kinds.push_back(op["kind"]);
     }
   }
   fmt::print("\n");
-  printRow("time by op kind", models, [](const Json&) { return fmt::format("{:>9}{:>8}  {:<11}", "us", "nodes", "runs as"); });
+  printRow("time by op kind", models,
+           [](const Json&) { return fmt::format("{:>9}{:>8}  {:<11}", "us", "nodes", "runs as"); });
   for (const Json& kind : kinds) {
     printRow("  " + kind.get<std::string>(), models, [&](const Json& model) {
-      const auto op = std::ranges::find(model["ops"], kind, [](const Json& each) { return each["kind"]; });
+      const auto op =
+          std::ranges::find(model["ops"], kind, [](const Json& each) { return each["kind"]; });
       if (op == model["ops"].end()) return std::string();
-      return fmt::format("{:>9.1f}{:>8.0f}  {:<11}", (*op)["time_us"].get<double>(), (*op)["runs"].get<double>(), (*op)["mode"].get<std::string>());
+      return fmt::format("{:>9.1f}{:>8.0f}  {:<11}", (*op)["time_us"].get<double>(),
+                         (*op)["runs"].get<double>(), (*op)["mode"].get<std::string>());
     });
   }
 }
 
 void printProfile(const Json& profile) {
   const Json& models = profile["models"];
-  const auto latency = [](const Json& times) { return fmt::format("{:.1f} / {:.1f}", times["p50_us"].get<double>(), times["p99_us"].get<double>()); };
-  printRow("", models, [](const Json& model) { return std::filesystem::path(model["name"].get<std::string>()).filename().string(); });
+  const auto latency = [](const Json& times) {
+    return fmt::format("{:.1f} / {:.1f}", times["p50_us"].get<double>(),
+                       times["p99_us"].get<double>());
+  };
+  printRow("", models, [](const Json& model) {
+    return std::filesystem::path(model["name"].get<std::string>()).filename().string();
+  });
   printRow("engine", models, [](const Json& model) { return model["engine"].get<std::string>(); });
-  for (const auto& [label, key] : {std::pair{"nodes in the graph", "nodes_in_graph"}, {"nodes run per request", "nodes_run"}, {"allocations per request", "allocations"}}) {
-    printRow(label, models, [key](const Json& model) { return fmt::format("{:g}", model[key].get<double>()); });
+  for (const auto& [label, key] : {std::pair{"nodes in the graph", "nodes_in_graph"},
+                                   {"nodes run per request", "nodes_run"},
+                                   {"allocations per request", "allocations"}}) {
+    printRow(label, models,
+             [key](const Json& model) { return fmt::format("{:g}", model[key].get<double>()); });
   }
   printRow("p50 / p99 latency, us", models, latency);
   constexpr size_t kShownRequests = 8;
   for (size_t i = 0; i < std::min(models[0]["requests"].size(), kShownRequests); ++i) {
     const Json& batch = models[0]["requests"][i]["batch"];
-    printRow(fmt::format("  request {}{}", i, batch.is_null() ? "" : ", batch " + batch.dump()), models, [&](const Json& model) { return latency(model["requests"][i]); });
+    printRow(fmt::format("  request {}{}", i, batch.is_null() ? "" : ", batch " + batch.dump()),
+             models, [&](const Json& model) { return latency(model["requests"][i]); });
   }
   printOps(models);
-  if (profile.contains("speedup")) fmt::print("\nspeed-up: {:.2f}x\n", profile["speedup"].get<double>());
+  if (profile.contains("speedup"))
+    fmt::print("\nspeed-up: {:.2f}x\n", profile["speedup"].get<double>());
 }
 
 class ProfileCommand final : public Command {
  public:
   explicit ProfileCommand(CLI::App& app) : Command(app) {
-    app.add_option("models", paths_, "Before and after; one model is compared with its own rewrite")->required()->expected(1, 2);
+    app.add_option("models", paths_, "Before and after; one model is compared with its own rewrite")
+        ->required()
+        ->expected(1, 2);
     app.add_option("--html", html_, "Also write a page of charts")->type_name("FILE");
-    app.add_option("--engine", engine_, "static, interpreter, or auto for the faster one")->capture_default_str();
-    app.add_option("--seconds", seconds_, "How long to time")->capture_default_str()->check(CLI::Range(0.0, 86400.0));
-    app.add_option("--threads", threads_, "Threads within one request")->capture_default_str()->check(CLI::Range(1, 1024));
+    app.add_option("--engine", engine_, "static, interpreter, or auto for the faster one")
+        ->capture_default_str();
+    app.add_option("--seconds", seconds_, "How long to time")
+        ->capture_default_str()
+        ->check(CLI::Range(0.0, 86400.0));
+    app.add_option("--threads", threads_, "Threads within one request")
+        ->capture_default_str()
+        ->check(CLI::Range(1, 1024));
     addInputs(true);
     addDevice();
   }
@@ -70,8 +92,10 @@ class ProfileCommand final : public Command {
     at::set_num_threads(threads_);
     std::vector<NamedModule> models;
     std::vector<Request> requests;
-    for (const std::string& path : paths_) requests = requestsFor(models.emplace_back(NamedModule{path, load(path).module}).module);
-    const Json result = profile(models, requests, {device(), parseEngine(engine_), seconds_, showProgress});
+    for (const std::string& path : paths_)
+      requests = requestsFor(models.emplace_back(NamedModule{path, load(path).module}).module);
+    const Json result =
+        profile(models, requests, {device(), parseEngine(engine_), seconds_, showProgress});
     if (!html_.empty()) saveText(renderHtml(result), html_);
     show(result, printProfile);
     return 0;
@@ -87,7 +111,8 @@ class ProfileCommand final : public Command {
 }  // namespace
 
 std::unique_ptr<Command> addProfile(CLI::App& app) {
-  return std::make_unique<ProfileCommand>(*app.add_subcommand("profile", "Time a model before and after, side by side"));
+  return std::make_unique<ProfileCommand>(
+      *app.add_subcommand("profile", "Time a model before and after, side by side"));
 }
 
 }  // namespace recfuse::cli

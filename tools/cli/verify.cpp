@@ -22,7 +22,8 @@ class VerifyCommand final : public Command {
     // Loading for the second too says so if they do not fit it.
     requestsFor(second.module);
     showProgress("verifying");
-    const Json verdict = verify(first.module, second.module, requestsFor(first.module), {device(), exact_});
+    const Json verdict =
+        verify(first.module, second.module, requestsFor(first.module), {device(), exact_});
     show(verdict, printVerdict);
     return verdict["ok"] == true ? 0 : kMismatch;
   }
@@ -35,7 +36,8 @@ class VerifyCommand final : public Command {
 }  // namespace
 
 std::unique_ptr<Command> addVerify(CLI::App& app) {
-  return std::make_unique<VerifyCommand>(*app.add_subcommand("verify", "Compare the answers of two models"));
+  return std::make_unique<VerifyCommand>(
+      *app.add_subcommand("verify", "Compare the answers of two models"));
 }
 
 }  // namespace recfuse::cli

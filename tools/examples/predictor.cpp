@@ -19,7 +19,8 @@ void serve(const char* modelPath, const char* requestsPath) {
   at::set_num_threads(1);
   const recfuse::Predictor predictor(modelPath);
   const auto requests = recfuse::loadRequests(requestsPath, predictor.module());
-  const auto simd = c10::Dispatcher::singleton().findSchemaOrThrow("recfuse::simd", "").typed<std::string()>();
+  const auto simd =
+      c10::Dispatcher::singleton().findSchemaOrThrow("recfuse::simd", "").typed<std::string()>();
   std::cout << "engine: " << predictor.engineNote() << "; kernels: " << simd.call() << '\n';
 
   const auto client = [&] {
@@ -34,7 +35,8 @@ void serve(const char* modelPath, const char* requestsPath) {
   for (auto& each : clients) each = std::async(std::launch::async, client);
   for (auto& each : clients) each.get();
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  std::cout << "served " << requests.size() * kThreads * kRounds << " requests on " << kThreads << " threads in " << seconds.count() << " s\n";
+  std::cout << "served " << requests.size() * kThreads * kRounds << " requests on " << kThreads
+            << " threads in " << seconds.count() << " s\n";
 }
 
 }  // namespace

@@ -30,7 +30,9 @@ constexpr size_t kShownPlaces = 3;
 std::string escape(const Json& text) {
   std::string escaped;
   for (const char letter : text.get<std::string>()) {
-    escaped += std::string_view("<>&\"'").find(letter) == std::string_view::npos ? std::string(1, letter) : fmt::format("&#{};", int{letter});
+    escaped += std::string_view("<>&\"'").find(letter) == std::string_view::npos
+                   ? std::string(1, letter)
+                   : fmt::format("&#{};", int{letter});
   }
   return escaped;
 }
@@ -38,20 +40,28 @@ std::string escape(const Json& text) {
 std::string bar(size_t model, double value, double largest, const std::string& note) {
   // The rest of the width is for the label.
   constexpr double kWidestPercent = 58;
-  return fmt::format(R"(<div class="row"><span class="bar model{}" style="width:{:.2f}%"></span>{:.1f} µs <span class="note">{}</span></div>)",
-                     model, largest > 0 ? kWidestPercent * value / largest : 0, value, note);
+  return fmt::format(
+      R"(<div class="row"><span class="bar model{}" style="width:{:.2f}%"></span>{:.1f} µs <span class="note">{}</span></div>)",
+      model, largest > 0 ? kWidestPercent * value / largest : 0, value, note);
 }
 
 std::string summary(const Json& profile) {
-  std::string html = fmt::format("<h1>recfuse profile{}</h1><p class=\"note\">Device {}, {} thread(s).</p>",
-                                 profile.contains("speedup") ? fmt::format(": {:.2f}× the speed", profile["speedup"].get<double>()) : "",
-                                 escape(profile["device"]), profile["threads"].get<int>());
-  html += "<table><tr><th>model<th>engine<th>p50 µs<th>p99 µs<th>nodes in graph<th>nodes run<th>allocations";
+  std::string html =
+      fmt::format("<h1>recfuse profile{}</h1><p class=\"note\">Device {}, {} thread(s).</p>",
+                  profile.contains("speedup")
+                      ? fmt::format(": {:.2f}× the speed", profile["speedup"].get<double>())
+                      : "",
+                  escape(profile["device"]), profile["threads"].get<int>());
+  html +=
+      "<table><tr><th>model<th>engine<th>p50 µs<th>p99 µs<th>nodes in graph<th>nodes "
+      "run<th>allocations";
   size_t index = 0;
   for (const Json& model : profile["models"]) {
-    html += fmt::format(R"(<tr><td><span class="bar model{}" style="width:.8rem"></span> {}<td>{}<td>{:.1f}<td>{:.1f}<td>{}<td>{:g}<td>{:g})", index++,
-                        escape(model["name"]), escape(model["engine"]), model["p50_us"].get<double>(), model["p99_us"].get<double>(),
-                        model["nodes_in_graph"].get<int64_t>(), model["nodes_run"].get<double>(), model["allocations"].get<double>());
+    html += fmt::format(
+        R"(<tr><td><span class="bar model{}" style="width:.8rem"></span> {}<td>{}<td>{:.1f}<td>{:.1f}<td>{}<td>{:g}<td>{:g})",
+        index++, escape(model["name"]), escape(model["engine"]), model["p50_us"].get<double>(),
+        model["p99_us"].get<double>(), model["nodes_in_graph"].get<int64_t>(),
+        model["nodes_run"].get<double>(), model["allocations"].get<double>());
   }
   return html + "</table>";
 }
@@ -62,14 +72,17 @@ std::string latencies(const Json& models) {
   for (size_t i = 0; i < models[0]["requests"].size(); ++i) {
     const Json& batch = models[0]["requests"][i]["batch"];
     byBatch.emplace(batch.is_null() ? -1 : batch.get<int64_t>(), i);
-    for (const Json& model : models) largest = std::max(largest, model["requests"][i]["p50_us"].get<double>());
+    for (const Json& model : models)
+      largest = std::max(largest, model["requests"][i]["p50_us"].get<double>());
   }
   std::string html = "<h2>Median latency by batch size</h2><table>";
   for (const auto& [batch, i] : byBatch) {
-    html += fmt::format(R"(<tr><td>{} <span class="note">request {}</span><td class="bars">)", batch < 0 ? "" : fmt::format("batch {}", batch), i);
+    html += fmt::format(R"(<tr><td>{} <span class="note">request {}</span><td class="bars">)",
+                        batch < 0 ? "" : fmt::format("batch {}", batch), i);
     for (size_t m = 0; m < models.size(); ++m) {
       const Json& request = models[m]["requests"][i];
-      html += bar(m, request["p50_us"], largest, fmt::format("p99 {:.1f} µs", request["p99_us"].get<double>()));
+      html += bar(m, request["p50_us"], largest,
+                  fmt::format("p99 {:.1f} µs", request["p99_us"].get<double>()));
     }
   }
   return html + "</table>";
@@ -80,7 +93,9 @@ std::string opTimes(const Json& models) {
   for (const Json& model : models) {
     for (const Json& op : model["ops"]) byTime.emplace(op["time_us"], op["kind"]);
   }
-  std::string html = "<h2>Time by op kind</h2><p class=\"note\">Means for a request. Timing each node adds to its time.</p><table>";
+  std::string html =
+      "<h2>Time by op kind</h2><p class=\"note\">Means for a request. Timing each node adds to its "
+      "time.</p><table>";
   std::vector<Json> shown;
   for (const auto& [time, kind] : byTime) {
     const bool isOurs = kind.get<std::string>().starts_with("recfuse::");
@@ -89,7 +104,9 @@ std::string opTimes(const Json& models) {
     html += fmt::format(R"(<tr><td><code>{}</code><td class="bars">)", escape(kind));
     for (size_t m = 0; m < models.size(); ++m) {
       for (const Json& op : models[m]["ops"]) {
-        if (op["kind"] == kind) html += bar(m, op["time_us"], byTime.begin()->first, fmt::format("{:g} run, {}", op["runs"].get<double>(), escape(op["mode"])));
+        if (op["kind"] == kind)
+          html += bar(m, op["time_us"], byTime.begin()->first,
+                      fmt::format("{:g} run, {}", op["runs"].get<double>(), escape(op["mode"])));
       }
     }
   }
@@ -100,10 +117,14 @@ std::string fusions(const Json& remarks) {
   if (remarks.empty()) return "";
   std::string html = "<h2>Fusions and near matches</h2><table><tr><th>pass<th>what<th>where";
   for (const Json& group : groupRemarks(remarks)) {
-    html += fmt::format("<tr><td style=\"white-space:nowrap\">{}<td>{}{}{}<td>", escape(group["pass"]), group["applied"].get<bool>() ? "" : "<b>left alone:</b> ",
-                        escape(group["message"]), group["count"] == 1 ? "" : fmt::format(" (×{})", group["count"].get<int64_t>()));
+    html += fmt::format(
+        "<tr><td style=\"white-space:nowrap\">{}<td>{}{}{}<td>", escape(group["pass"]),
+        group["applied"].get<bool>() ? "" : "<b>left alone:</b> ", escape(group["message"]),
+        group["count"] == 1 ? "" : fmt::format(" (×{})", group["count"].get<int64_t>()));
     for (size_t i = 0; i < std::min(group["places"].size(), kShownPlaces); ++i) {
-      html += fmt::format(R"(<div class="note">{}</div><code>{}</code>)", escape(group["places"][i]["location"]), escape(group["places"][i]["source"]));
+      html +=
+          fmt::format(R"(<div class="note">{}</div><code>{}</code>)",
+                      escape(group["places"][i]["location"]), escape(group["places"][i]["source"]));
     }
   }
   return html + "</table>";
@@ -112,7 +133,9 @@ std::string fusions(const Json& remarks) {
 }  // namespace
 
 std::string renderHtml(const Json& profile) {
-  return fmt::format("{}{}\n{}\n{}\n{}\n</body></html>\n", kHead, summary(profile), latencies(profile["models"]), opTimes(profile["models"]), fusions(profile["remarks"]));
+  return fmt::format("{}{}\n{}\n{}\n{}\n</body></html>\n", kHead, summary(profile),
+                     latencies(profile["models"]), opTimes(profile["models"]),
+                     fusions(profile["remarks"]));
 }
 
 }  // namespace recfuse

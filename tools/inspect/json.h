@@ -12,7 +12,9 @@ using Json = nlohmann::ordered_json;
 Json toJson(const Report& report);
 
 // Names from a model need not be valid UTF-8.
-inline std::string dump(const Json& json, int indent = -1) { return json.dump(indent, ' ', false, Json::error_handler_t::replace); }
+inline std::string dump(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
 
 int64_t total(const Json& counts);
 

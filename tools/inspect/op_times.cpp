@@ -15,7 +15,10 @@ namespace {
 // Charges the time since the last switch to the op that was running.
 class Stopwatch {
  public:
-  Stopwatch(c10::Device device, size_t calls) : device_(device), share_(1.0 / static_cast<double>(calls)) { current() = this; }
+  Stopwatch(c10::Device device, size_t calls)
+      : device_(device), share_(1.0 / static_cast<double>(calls)) {
+    current() = this;
+  }
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
   ~Stopwatch() { current() = nullptr; }
@@ -36,6 +39,7 @@ class Stopwatch {
     running_->mode = mode;
     start_ = microsecondsOn(device_);
   }
+  void setMode(const std::string& kind, const char* mode) { times_[kind].mode = mode; }
   const OpTimes& times() const { return times_; }
 
  private:
@@ -54,25 +58,33 @@ void tick(jit::Stack& stack) {
   }
 }
 
-const jit::RegisterOperators kTick({jit::Operator("recfuse_tools::tick(str kind) -> ()", jit::Operation(tick), c10::AliasAnalysisKind::CONSERVATIVE)});
+const jit::RegisterOperators kTick({jit::Operator("recfuse_tools::tick(str kind) -> ()",
+                                                  jit::Operation(tick),
+                                                  c10::AliasAnalysisKind::CONSERVATIVE)});
 
 std::unique_ptr<at::ObserverContext> beginOp(const at::RecordFunction& op) {
   Stopwatch& stopwatch = *Stopwatch::current();
   stopwatch.stop();
-  const char* otherwise = jit::SRNativeOperatorRegistry()->Has(op.name()) ? "native" : "fallback";
-  stopwatch.start(op.name(), op.isStaticRuntimeOutVariant() ? "out variant" : otherwise);
+  stopwatch.start(op.name(),
+                  jit::SRNativeOperatorRegistry()->Has(op.name()) ? "native" : "fallback");
   return nullptr;
 }
 
-void endOp(const at::RecordFunction& /*op*/, at::ObserverContext* /*context*/) { Stopwatch::current()->stop(); }
+void endOp(const at::RecordFunction& op, at::ObserverContext* /*context*/) {
+  Stopwatch::current()->stop();
+  // Static Runtime says so only once the op has begun.
+  if (op.isStaticRuntimeOutVariant()) Stopwatch::current()->setMode(op.name(), "out variant");
+}
 
 }  // namespace
 
-OpTimes timeInInterpreter(const jit::Module& module, const std::vector<Request>& requests, int rounds, c10::Device device) {
+OpTimes timeInInterpreter(const jit::Module& module, const std::vector<Request>& requests,
+                          int rounds, c10::Device device) {
   const auto graph = module.get_method("forward").graph()->copy();
   for (Node* node : allNodes(graph->block())) {
     const Builder before(node);
-    if (node->kind() != c10::prim::Constant) before.node("recfuse_tools::tick", before.constant(std::string(nameOf(node))), {});
+    if (node->kind() != c10::prim::Constant)
+      before.node("recfuse_tools::tick", before.constant(std::string(nameOf(node))), {});
   }
   const jit::Code code(graph, "forward");
   const c10::InferenceMode inference;
@@ -87,9 +99,11 @@ OpTimes timeInInterpreter(const jit::Module& module, const std::vector<Request>&
   return stopwatch.times();
 }
 
-OpTimes timeInStaticRuntime(const Predictor& predictor, const std::vector<Request>& requests, int rounds) {
+OpTimes timeInStaticRuntime(const Predictor& predictor, const std::vector<Request>& requests,
+                            int rounds) {
   Stopwatch stopwatch(c10::kCPU, requests.size() * static_cast<size_t>(rounds));
-  const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(beginOp, endOp).scopes({at::RecordScope::STATIC_RUNTIME_OP}));
+  const auto handle = at::addThreadLocalCallback(
+      at::RecordFunctionCallback(beginOp, endOp).scopes({at::RecordScope::STATIC_RUNTIME_OP}));
   const auto remove = c10::make_scope_exit([&] { at::removeCallback(handle); });
   for (int round = 0; round < rounds; ++round) {
     for (const Request& request : requests) predictor(request);

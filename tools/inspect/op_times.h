@@ -16,8 +16,10 @@ struct OpTime {
 using OpTimes = std::map<std::string, OpTime>;
 
 // Runs the saved graph as it stands, node by node.
-OpTimes timeInInterpreter(const torch::jit::Module& module, const std::vector<Request>& requests, int rounds, c10::Device device);
+OpTimes timeInInterpreter(const torch::jit::Module& module, const std::vector<Request>& requests,
+                          int rounds, c10::Device device);
 
-OpTimes timeInStaticRuntime(const Predictor& predictor, const std::vector<Request>& requests, int rounds);
+OpTimes timeInStaticRuntime(const Predictor& predictor, const std::vector<Request>& requests,
+                            int rounds);
 
 }  // namespace recfuse

@@ -20,7 +20,8 @@ struct ProfileOptions {
 
 // Times one or two models, which are on the CPU, taking turns. A model that is not rewritten is
 // frozen, and if it is alone, is compared with its own rewrite.
-Json profile(std::vector<NamedModule> models, const std::vector<Request>& requests, const ProfileOptions& options);
+Json profile(std::vector<NamedModule> models, const std::vector<Request>& requests,
+             const ProfileOptions& options);
 
 // One page that needs no other file.
 std::string renderHtml(const Json& profile);

@@ -9,7 +9,8 @@ namespace {
 
 class AllocationCounter final : public c10::MemoryReportingInfoBase {
  public:
-  void reportMemoryUsage(void* /*pointer*/, int64_t bytes, size_t /*allocated*/, size_t /*reserved*/, c10::Device /*device*/) override {
+  void reportMemoryUsage(void* /*pointer*/, int64_t bytes, size_t /*allocated*/,
+                         size_t /*reserved*/, c10::Device /*device*/) override {
     live_ += bytes;
     if (bytes <= 0) return;
     counted_ = {counted_.count + 1, counted_.bytes + bytes, std::max(counted_.peakBytes, live_)};
@@ -25,11 +26,15 @@ class AllocationCounter final : public c10::MemoryReportingInfoBase {
 }  // namespace
 
 double microsecondsOn(c10::Device device) {
-  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  if (!device.is_cpu())
+    c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+  return std::chrono::duration<double, std::micro>(
+             std::chrono::steady_clock::now().time_since_epoch())
+      .count();
 }
 
-std::vector<double> timeCalls(const Predictor& predictor, const Request& request, int64_t calls, c10::Device device) {
+std::vector<double> timeCalls(const Predictor& predictor, const Request& request, int64_t calls,
+                              c10::Device device) {
   std::vector<double> times;
   for (int64_t i = 0; i < calls; ++i) {
     const double start = microsecondsOn(device);

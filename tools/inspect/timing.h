@@ -10,7 +10,8 @@ namespace recfuse {
 double microsecondsOn(c10::Device device);
 
 // The time of each of `calls` calls.
-std::vector<double> timeCalls(const Predictor& predictor, const Request& request, int64_t calls, c10::Device device);
+std::vector<double> timeCalls(const Predictor& predictor, const Request& request, int64_t calls,
+                              c10::Device device);
 
 double percentile(std::vector<double> samples, double fraction);
 

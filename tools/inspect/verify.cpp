@@ -22,11 +22,14 @@ class Comparison {
     if (a.tagKind() != b.tagKind()) return differ(place, "is {} and {}", a.tagKind(), b.tagKind());
     if (a.isTensor()) return compareTensors(a.toTensor(), b.toTensor(), place);
     if (a.isList()) return compareItems(a.toListRef(), b.toListRef(), place);
-    if (a.isTuple()) return compareItems(a.toTupleRef().elements().asArrayRef(), b.toTupleRef().elements().asArrayRef(), place);
+    if (a.isTuple())
+      return compareItems(a.toTupleRef().elements().asArrayRef(),
+                          b.toTupleRef().elements().asArrayRef(), place);
     if (a.isObject()) return compareItems(a.toObjectRef().slots(), b.toObjectRef().slots(), place);
     if (a.isGenericDict()) return compareDicts(a.toGenericDict(), b.toGenericDict(), place);
     // As text, by which NaN equals NaN, and enums of two modules can be equal.
-    if (!a.isCapsule() && c10::str(a) != c10::str(b)) differ(place, "is {} and {}", c10::str(a), c10::str(b));
+    if (!a.isCapsule() && c10::str(a) != c10::str(b))
+      differ(place, "is {} and {}", c10::str(a), c10::str(b));
   }
 
   template <class... Args>
@@ -43,7 +46,8 @@ class Comparison {
     for (size_t i = 0; i < a.size(); ++i) compare(a[i], b[i], fmt::format("{}[{}]", place, i));
   }
 
-  void compareDicts(const c10::impl::GenericDict& a, const c10::impl::GenericDict& b, const std::string& place) {
+  void compareDicts(const c10::impl::GenericDict& a, const c10::impl::GenericDict& b,
+                    const std::string& place) {
     if (a.size() != b.size()) return differ(place, "has {} and {} keys", a.size(), b.size());
     for (auto x = a.begin(), y = b.begin(); x != a.end(); ++x, ++y) {
       compare(x->key(), y->key(), "a key of " + place);
@@ -52,23 +56,32 @@ class Comparison {
   }
 
   void compareTensors(const at::Tensor& a, const at::Tensor& b, const std::string& place) {
-    if (!a.defined() || !b.defined()) return a.defined() == b.defined() ? void() : differ(place, "is undefined in one");
-    if (a.dtype() != b.dtype()) return differ(place, "has dtypes {} and {}", c10::str(a.dtype()), c10::str(b.dtype()));
-    if (a.sizes() != b.sizes()) return differ(place, "has shapes {} and {}", a.sizes().vec(), b.sizes().vec());
-    if (a.device() != b.device()) return differ(place, "is on {} and {}", a.device().str(), b.device().str());
+    if (!a.defined() || !b.defined())
+      return a.defined() == b.defined() ? void() : differ(place, "is undefined in one");
+    if (a.dtype() != b.dtype())
+      return differ(place, "has dtypes {} and {}", c10::str(a.dtype()), c10::str(b.dtype()));
+    if (a.sizes() != b.sizes())
+      return differ(place, "has shapes {} and {}", a.sizes().vec(), b.sizes().vec());
+    if (a.device() != b.device())
+      return differ(place, "is on {} and {}", a.device().str(), b.device().str());
     const at::Tensor x = a.to_dense();
     const at::Tensor y = b.to_dense();
     const at::Tensor same = x.eq(y).logical_or(x.ne(x).logical_and(y.ne(y)));
     if (same.all().item<bool>()) return;
     const at::Tensor wrong = same.logical_not();
-    const auto largest = x.to(at::kDouble).sub(y.to(at::kDouble)).abs().masked_select(wrong).max().item<double>();
+    const auto largest =
+        x.to(at::kDouble).sub(y.to(at::kDouble)).abs().masked_select(wrong).max().item<double>();
     // The tolerances of torch.testing.
-    const double relative = a.scalar_type() == at::kHalf ? 1e-3 : a.scalar_type() == at::kBFloat16 ? 1.6e-2 : 1.3e-6;
-    if (!exact_ && a.is_floating_point() && at::isclose(y, x, relative, 1e-5, true).all().item<bool>()) {
+    const double relative = a.scalar_type() == at::kHalf       ? 1e-3
+                            : a.scalar_type() == at::kBFloat16 ? 1.6e-2
+                                                               : 1.3e-6;
+    if (!exact_ && a.is_floating_point() &&
+        at::isclose(y, x, relative, 1e-5, true).all().item<bool>()) {
       largestRounding_ = std::max(largestRounding_, largest);
       return;
     }
-    differ(place, "differs in {} of {} elements, by up to {:g}", wrong.sum().item<int64_t>(), a.numel(), largest);
+    differ(place, "differs in {} of {} elements, by up to {:g}", wrong.sum().item<int64_t>(),
+           a.numel(), largest);
   }
 
   bool exact_;
@@ -98,9 +111,11 @@ Outcome runOnce(jit::Module& module, const Request& request, c10::Device device)
 
 }  // namespace
 
-Json verify(jit::Module a, jit::Module b, const std::vector<Request>& requests, const VerifyOptions& options) {
+Json verify(jit::Module a, jit::Module b, const std::vector<Request>& requests,
+            const VerifyOptions& options) {
   const c10::NoGradGuard noGradient;
-  // The executor's own optimizations take minutes on a large model, and are not what is being checked.
+  // The executor's own optimizations take minutes on a large model, and are not what is being
+  // checked.
   const jit::GraphOptimizerEnabledGuard plain(false);
   for (jit::Module* module : {&a, &b}) {
     if (module->hasattr("training")) module->eval();
@@ -114,14 +129,20 @@ Json verify(jit::Module a, jit::Module b, const std::vector<Request>& requests, 
     if (first.error && second.error) {
       errors.push_back(*first.error);
     } else if (first.error || second.error) {
-      comparison.differ(name, "only the {} model raises: {}", first.error ? "first" : "second", first.error.value_or(second.error.value_or("")));
+      comparison.differ(name, "only the {} model raises: {}", first.error ? "first" : "second",
+                        first.error.value_or(second.error.value_or("")));
     } else {
       comparison.compare(first.result, second.result, name + " the result");
     }
-    comparison.compare(c10::ivalue::Tuple::create(first.arguments), c10::ivalue::Tuple::create(second.arguments), name + " afterwards, argument");
+    comparison.compare(c10::ivalue::Tuple::create(first.arguments),
+                       c10::ivalue::Tuple::create(second.arguments),
+                       name + " afterwards, argument");
   }
   if (!errors.empty() && errors.size() == requests.size()) {
-    throw Error(fmt::format("every request raises in both models, so nothing was verified. The first: {}. Give requests that the model accepts.", errors[0]));
+    throw Error(
+        fmt::format("every request raises in both models, so nothing was verified. The first: {}. "
+                    "Give requests that the model accepts.",
+                    errors[0]));
   }
   return {{"ok", comparison.differences().empty()},
           {"requests", requests.size()},

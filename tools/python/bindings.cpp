@@ -36,26 +36,35 @@ std::vector<Request> requestsOf(const IValue& given, const Module& module) {
 
 c10::Device deviceOf(const Json& options) { return {options.at("device").get<std::string>()}; }
 
-std::tuple<IValue, std::string> optimizeModel(const IValue& model, const IValue& requests, const std::string& optionsText) {
+std::tuple<IValue, std::string> optimizeModel(const IValue& model, const IValue& requests,
+                                              const std::string& optionsText) {
   const Json options = Json::parse(optionsText);
   const Module module = moduleOf(model);
-  const Optimized result = optimize(module, {requestsOf(requests, module), options.at("stock_ops"), options.at("passes"), options.at("skip")});
+  const Optimized result = optimize(module, {requestsOf(requests, module), options.at("stock_ops"),
+                                             options.at("passes"), options.at("skip")});
   return {result.module._ivalue(), dump(toJson(result.report))};
 }
 
-std::string verifyModels(const IValue& first, const IValue& second, const IValue& requests, const std::string& optionsText) {
+std::string verifyModels(const IValue& first, const IValue& second, const IValue& requests,
+                         const std::string& optionsText) {
   const Json options = Json::parse(optionsText);
   const c10::Device device = deviceOf(options);
   const Module a = privateCopyOf(first, device);
-  return dump(verify(a, privateCopyOf(second, device), requestsOf(requests, a), {device, options.at("exact")}));
+  return dump(verify(a, privateCopyOf(second, device), requestsOf(requests, a),
+                     {device, options.at("exact")}));
 }
 
-std::string profileModels(const IValue& given, const IValue& requests, const std::string& optionsText) {
+std::string profileModels(const IValue& given, const IValue& requests,
+                          const std::string& optionsText) {
   const Json options = Json::parse(optionsText);
   std::vector<NamedModule> models;
-  for (const IValue& model : given.toTupleRef().elements()) models.push_back({options.at("names").at(models.size()), privateCopyOf(model, c10::kCPU)});
-  const Json result = profile(models, requestsOf(requests, models.at(0).module), {deviceOf(options), parseEngine(options.at("engine")), options.at("seconds")});
-  if (!options.at("html").is_null()) saveText(renderHtml(result), options.at("html").get<std::string>());
+  for (const IValue& model : given.toTupleRef().elements())
+    models.push_back({options.at("names").at(models.size()), privateCopyOf(model, c10::kCPU)});
+  const Json result =
+      profile(models, requestsOf(requests, models.at(0).module),
+              {deviceOf(options), parseEngine(options.at("engine")), options.at("seconds")});
+  if (!options.at("html").is_null())
+    saveText(renderHtml(result), options.at("html").get<std::string>());
   return dump(result);
 }
 
@@ -66,7 +75,9 @@ class BoundPredictor : public torch::CustomClassHolder {
 
   IValue run(const IValue& arguments) const { return predictor_(fit(arguments)); }
   std::string engineNote() const { return predictor_.engineNote(); }
-  std::vector<double> time(const IValue& arguments, int64_t calls) const { return timeCalls(predictor_, fit(arguments), calls, device_); }
+  std::vector<double> time(const IValue& arguments, int64_t calls) const {
+    return timeCalls(predictor_, fit(arguments), calls, device_);
+  }
   std::vector<int64_t> allocations(const IValue& arguments) const {
     const Allocations counted = countAllocations(predictor_, fit(arguments));
     return {counted.count, counted.peakBytes};
@@ -75,13 +86,16 @@ class BoundPredictor : public torch::CustomClassHolder {
  private:
   BoundPredictor(const Module& module, const IValue& samples, const Json& options, int /*overload*/)
       : device_(deviceOf(options)),
-        predictor_(module, {parseEngine(options.at("engine")), device_, options.at("rewrite"), requestsOf(samples, module)}) {}
+        predictor_(module, {parseEngine(options.at("engine")), device_, options.at("rewrite"),
+                            requestsOf(samples, module)}) {}
 
   Request fit(const IValue& arguments) const {
     Request request = arguments.toTupleRef().elements().vec();
-    const auto& parameters = predictor_.module().get_method("forward").function().getSchema().arguments();
+    const auto& parameters =
+        predictor_.module().get_method("forward").function().getSchema().arguments();
     bool fits = request.size() + 1 == parameters.size();
-    for (size_t i = 0; fits && i < request.size(); ++i) fits = request[i].type()->isSubtypeOf(*parameters[i + 1].type());
+    for (size_t i = 0; fits && i < request.size(); ++i)
+      fits = request[i].type()->isSubtypeOf(*parameters[i + 1].type());
     return fits ? request : fitRequest(request, predictor_.module());
   }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from recfuse._library import ops
 
-_VARIABLE_BATCH = 3
+_SEGMENTS = 1
 
 
 def _fields(plan: str) -> list[int]:
@@ -26,13 +26,12 @@ def _permute_jagged(
     values: list[Tensor],
     weights: list[Tensor],
     size: Any = None,
-    batch_per_key: list[int] | None = None,
 ) -> list[Tensor]:
     layout, keys, flat, weighted, size_is_input_size, *scan = _fields(plan)
     unknown_size = torch.library.get_ctx().new_dynamic_size
     joined_lengths, joined_values = (torch.cat(parts) for parts in (lengths, values))
-    shape: list[Any] = [unknown_size() if layout == _VARIABLE_BATCH else order.numel()]
-    if layout in (0, 2):
+    shape: list[Any] = [order.numel()]
+    if layout != _SEGMENTS:
         shape.append(joined_lengths.numel() // keys if keys else joined_lengths.size(1))
     permuted = joined_lengths.new_empty(shape)
     permuted = permuted.flatten().clone() if flat else permuted

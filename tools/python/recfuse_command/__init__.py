@@ -9,7 +9,9 @@ from pathlib import Path
 def native_root() -> Path:
     """The folder with bin/ and lib/: inside an installed package, or a checkout's build."""
     package = Path(__file__).parent.with_name("recfuse")
-    return package if (package / "lib").is_dir() else package.parents[2] / "build"
+    if (package / "lib").is_dir():
+        return package
+    return Path(os.environ.get("RECFUSE_BUILD_DIR", package.parents[2] / "build"))
 
 
 def check_torch(installed: str) -> None:

@@ -1,0 +1,22 @@
+recfuse_dependency(GTest https://github.com/google/googletest/archive/refs/tags/v1.17.0.tar.gz)
+
+recfuse_simd(wide kWide 64)
+recfuse_objects(recfuse_op_cases ops/jagged_test.cpp ops/lookup_test.cpp ops/offsets_test.cpp
+                ops/plan_fuzz_test.cpp ops/regroup_test.cpp)
+recfuse_objects(recfuse_runtime_cases runtime/predictor_test.cpp)
+
+# The op tests reach into the kernels, and so link their objects instead of the library.
+add_executable(op_tests)
+target_link_libraries(op_tests PRIVATE recfuse_op_cases recfuse_wide ${RECFUSE_OP_OBJECTS})
+add_executable(runtime_tests)
+target_link_libraries(runtime_tests PRIVATE recfuse_runtime_cases rewrite)
+foreach(suite op runtime)
+  target_link_libraries(recfuse_${suite}_cases PUBLIC GTest::gtest_main)
+  set_target_properties(${suite}_tests PROPERTIES LINKER_LANGUAGE CXX)
+  # It brings torch's CUDA library, where there is one.
+  target_link_options(${suite}_tests PRIVATE "LINKER:--push-state,--no-as-needed,${LibTorch_LIBRARY_DIR}/libtorch.so,--pop-state")
+  add_test(NAME ${suite}_tests COMMAND ${suite}_tests --gtest_brief=1)
+endforeach()
+
+recfuse_objects(recfuse_static_model support/static_model.cpp)
+recfuse_library(testing recfuse_testing recfuse_static_model)

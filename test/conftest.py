@@ -1,0 +1,28 @@
+import fbgemm_gpu  # noqa: F401
+import pytest
+import torch
+
+import recfuse
+from tools.workloads import WORKLOADS, write
+
+pytest.register_assert_rewrite("support")
+torch.ops.load_library(str(recfuse.fb_library_path()))
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def workload_file(tmp_path_factory):
+    """Exports a reference model once. Its requests are beside it, in NAME.requests.pt."""
+    folder = tmp_path_factory.mktemp("workloads")
+
+    def export(name):
+        if not (folder / f"{name}.pt").exists():
+            write(name, WORKLOADS[name], folder)
+        return folder / f"{name}.pt"
+
+    return export

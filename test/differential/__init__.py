@@ -1,0 +1,1 @@
+"""Random programs, rewritten and compared with their originals. See docs/testing.md."""

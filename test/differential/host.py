@@ -1,0 +1,99 @@
+"""The module that generated programs live in, and the requests that they take."""
+
+import random
+from typing import Dict, List, Optional  # noqa: F401, UP035 - the programs' annotations
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.profiler import record_function  # noqa: F401 - for the programs
+
+ROWS = 10
+SIGNATURE = "def forward(self, r: Dict[str, Tensor], n: int, keys: List[List[str]]) -> List[Tensor]:"
+
+
+@torch.jit.script
+class Box:
+    def __init__(self, values: Tensor):
+        self.values = values
+        self.cached = torch.jit.annotate(Optional[Tensor], None)
+        self.widths: list[int] = [1]
+
+    def doubled(self) -> Tensor:
+        cached = self.cached
+        if cached is None:
+            cached = self.values * 2
+            self.cached = cached
+        return cached
+
+
+class Host(nn.Module):
+    def __init__(self):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.table4 = torch.randn(ROWS, 4, generator=generator)
+        self.table3 = torch.randn(ROWS, 3, generator=generator).half()
+        self.order = torch.tensor([2, 0, 2, 1], dtype=torch.int32)
+        self.total = torch.zeros(4)
+        self.head = self.total[:2]
+        self.kept = torch.zeros(1)
+        self.calls = 0
+        self.history = [1]
+        self.counter = torch.classes.fbgemm.AtomicCounter()
+
+
+def compile_program(source):
+    module = torch.jit._recursive.create_script_module(Host().eval(), lambda _: [], share_types=False)
+    module.define(source)
+    return module
+
+
+def make_request(batch, floats=torch.float32, ints=torch.int32):
+    request = {name: (torch.randn(rows, width) * 4).to(floats) for name, rows, width in (("a", batch, 6), ("b", batch, 4), ("u", 1, 3))}
+    for name, bags in (("0", batch), ("1", batch), ("packed", 3 * batch)):
+        lengths = torch.randint(0, 4, (bags,), dtype=ints)
+        request[f"l{name}"] = lengths
+        request[f"v{name}"] = torch.randint(0, ROWS - 1, (int(lengths.sum()),), dtype=ints)
+    request["w0"] = torch.rand(len(request["v0"]))
+    request["id"] = torch.randint(0, ROWS - 1, (batch,))
+    request["data"] = torch.arange(12)
+    request["ranges"] = torch.randint(0, 5, (batch, 2, 2), dtype=ints)
+    return request, 2, [["p", "q"], ["s"]]
+
+
+def edited(batch, **changes):
+    request, n, keys = make_request(batch)
+    for name, change in changes.items():
+        value = change(request)
+        if value is None:
+            del request[name]
+        else:
+            request[name] = value
+    return request, n, keys
+
+
+def odd_requests(rng: random.Random, needs_valid_shapes):
+    """A few requests unlike the samples. Some of FBGEMM's ops read out of bounds on a bad shape."""
+    makers = [
+        lambda: make_request(0),
+        lambda: make_request(3, torch.half, torch.int64),
+        lambda: (make_request(2)[0], rng.choice([0, 1, 5]), [["q", "p"], ["s"]]),
+        lambda: edited(3, b=lambda r: r["b"].half()),
+        lambda: edited(3, a=lambda r: r["a"].long(), b=lambda r: r["b"].bfloat16()),
+        lambda: edited(3, a=lambda r: r["a"].t().contiguous().t(), l0=lambda r: r["l0"].repeat_interleave(2)[::2]),
+        lambda: edited(3, b=lambda r: r["a"][:, 1:5]),
+        lambda: edited(3, extra=lambda r: r["a"] + 1),
+        lambda: edited(3, **{rng.choice(["a", "b", "l0", "v1", "u"]): lambda r: None}),
+        lambda: edited(3, v0=lambda r: r["v0"] + 5, vpacked=lambda r: r["vpacked"] + 5),
+        lambda: edited(3, l0=lambda r: r["l0"] + 0.5, l1=lambda r: r["l1"].short()),
+        lambda: edited(3, v1=lambda r: r["v1"].repeat(2), vpacked=lambda r: r["vpacked"].repeat(2)),
+        lambda: edited(3, u=lambda r: r["u"].repeat(3, 1)),
+    ]
+    if not needs_valid_shapes:
+        makers += [
+            lambda: edited(3, a=lambda r: r["a"].repeat(1, 2)),
+            lambda: edited(3, a=lambda r: r["a"][:, :4], b=lambda r: r["a"]),
+            lambda: edited(3, b=lambda r: r["b"][:2], lpacked=lambda r: r["lpacked"][1:]),
+            lambda: edited(3, a=lambda r: r["a"].unsqueeze(2), b=lambda r: r["b"].unsqueeze(2)),
+            lambda: edited(3, l0=lambda r: r["l0"].view(1, 3), a=lambda r: r["a"][0]),
+        ]
+    return [make() for make in rng.sample(makers, 7)]

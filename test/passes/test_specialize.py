@@ -1,0 +1,304 @@
+from typing import NamedTuple, Optional
+
+import pytest
+import torch
+from support.answers import assert_equal, reloaded
+from support.rewriting import as_module, rewrite
+from torch import Tensor, nn
+
+import recfuse
+
+X = torch.tensor([[1.0, -2.0, 3.0], [0.5, 4.0, -1.0]])
+SAMPLES = [(X,)]
+UNLIKE = [(-X,), (X[:0],), (X[0],), (X.long(),), (X.t(),), (X.repeat(9, 2),)]
+CONTAINERS = ("prim::Loop", "prim::CreateObject", "prim::SetAttr", "prim::DictConstruct", "aten::append")
+
+
+@torch.jit.script
+class Box:
+    def __init__(self, values: Tensor):
+        self.values = values
+        self.cached = torch.jit.annotate(Optional[Tensor], None)
+        self.log = torch.jit.annotate(list[int], [])
+
+    def doubled(self) -> Tensor:
+        cached = self.cached
+        if cached is None:
+            cached = self.values * 2
+            self.cached = cached
+        return cached
+
+
+def test_bookkeeping_is_evaluated_once():
+    def model(self, x: Tensor):
+        index = {key: i for i, key in enumerate(["b", "a", "c"])}
+        boxes = [Box(x + index[key]) for key in sorted(index.keys())]
+        boxes.reverse()
+        boxes.insert(1, boxes.pop())
+        del index["c"]
+        total = x
+        for key, i in index.items():
+            total = total + boxes[i].doubled() * len(key + "!") + boxes[i].doubled()
+        return total
+
+    ops = rewrite(model, SAMPLES, UNLIKE).ops
+    assert set(ops) <= {"aten::add", "aten::mul", "aten::numel", "aten::lt", "prim::If", "prim::RaiseException"}
+    assert ops["aten::mul"] == 4
+
+
+def test_fields_merge_across_a_branch_that_stays():
+    def model(self, x: Tensor):
+        box = Box(x)
+        pair = [x, x]
+        if bool(x.sum() > 0):
+            box.doubled()
+            pair = [x + 1, x + 2]
+        return box.doubled() + pair[1]
+
+    result = rewrite(model, SAMPLES, UNLIKE)
+    assert not [kind for kind in CONTAINERS if result.ops[kind]]
+    assert result.declined("a branch stays")
+
+
+def grows_in_a_branch(self, x: Tensor):
+    box = Box(x)
+    alias = box.log
+    if bool(x.sum() > 0):
+        box.log.append(1)
+    alias.append(2)
+    return box.log, len(alias)
+
+
+def aliased_after_one_branch(self, x: Tensor):
+    if bool(x.sum() > 0):
+        first = [1]
+        second = first
+    else:
+        first, second = [2], [3]
+    first[0] = 9
+    return second[0]
+
+
+def changed_in_a_loop_that_stays(self, x: Tensor):
+    rows: list[list[int]] = [[0], [1]]
+    for i in range(x.size(0)):
+        rows[i % 2].append(i)
+    return rows
+
+
+def leaves_early(self, x: Tensor):
+    for i in range(5):
+        if bool(x.sum() < i):
+            return x * i
+        if i == 3:
+            break
+    return x
+
+
+def fresh_tensor_is_written(self, x: Tensor):
+    total = torch.zeros(3)
+    total += x.sum()
+    return total + torch.ones(3)
+
+
+def reshapes_in_place(self, x: Tensor):
+    y = x * 2
+    before = y.dim()
+    y.unsqueeze_(0)
+    return before, y.dim(), y.size(0)
+
+
+def view_that_only_checks(self, x: Tensor):
+    box = Box(x.view(2, -1))
+    return len(box.log) + x
+
+
+def wraps_around(self, x: Tensor):
+    mixed = x.size(0) * 6364136223846793005 + 1442695040888963407
+    return x if mixed > 0 else -x
+
+
+class Pair(NamedTuple):
+    first: Optional[Tensor]
+    second: list[tuple[Optional[int], str]]
+
+
+def keeps_types(self, x: Tensor):
+    return Pair(x, [(1, "é\n")]), {"none": float("inf")}, -0.0
+
+
+@pytest.mark.parametrize("guide", [True, False], ids=["samples", "no samples"])
+@pytest.mark.parametrize(
+    "model",
+    [grows_in_a_branch, aliased_after_one_branch, changed_in_a_loop_that_stays, leaves_early, fresh_tensor_is_written,
+     reshapes_in_place, view_that_only_checks, wraps_around],
+)
+def test_hazard(model, guide):
+    assert rewrite(model, SAMPLES, UNLIKE, guide=guide).report["after"]
+
+
+def test_types_survive_saving():
+    model = as_module(keeps_types)
+    module = reloaded(recfuse.optimize(model))
+    assert str(module.forward.schema).split("self")[1] == str(reloaded(model).forward.schema).split("self")[1]
+    assert repr(module(X)) == repr(model(X))
+
+
+def test_returned_constant_is_new_each_time():
+    def model(self, x: Tensor):
+        return torch.zeros(2)
+
+    module = recfuse.optimize(as_module(model))
+    with torch.jit.optimized_execution(False):
+        module(X).add_(1)
+        assert module(X).tolist() == [0, 0]
+
+
+def test_request_that_is_changed_is_read_again():
+    def model(self, request: dict[str, Tensor]):
+        before = request["x"].dim()
+        request["x"] = request["x"].flatten()
+        return before, request["x"].dim()
+
+    assert rewrite(model, [({"x": X},)], [({"x": X[0]},)], static=False).module({"x": X}) == (2, 1)
+
+
+@pytest.mark.parametrize("stock_ops", [False, True])
+def test_optional_parts_of_the_request(stock_ops):
+    def model(self, request: dict[str, Tensor], scale: Optional[Tensor], flip: bool, names: list[str]):
+        x = request["x"] + request["bias"] if "bias" in request else request["x"]
+        if scale is not None:
+            x = x * scale
+        for name in names:
+            x = x + len(name)
+        return -x if flip else x
+
+    unlike = [({"x": X, "bias": X}, None, False, ["ab"]), ({"x": X}, X, False, ["ab"]), ({"x": X}, None, True, ["ab"]),
+              ({"x": X}, None, False, ["abc"]), ({"x": X}, None, False, []), ({"bias": X}, None, False, ["ab"])]
+    result = rewrite(model, [({"x": X}, None, False, ["ab"])], unlike, stock_ops=stock_ops)
+    assert not result.ops["prim::If"] + result.ops["prim::Loop"]
+    assert 'request["bias"] is absent' in result.report["guard"]
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.history = [1.0]
+        self.register_buffer("total", torch.zeros(3))
+        self.register_buffer("first", self.total[:1])
+
+    def forward(self, x: Tensor):
+        self.calls += 1
+        self.history.append(float(x.sum()))
+        self.total.add_(x.view(-1, 3).sum(0))
+        return self.first * len(self.history) + self.calls
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.counter = Counter()
+        self.scale = 2
+
+    def forward(self, x: Tensor):
+        return self.counter(x) * self.scale
+
+    @torch.jit.export
+    def set_scale(self, scale: int):
+        self.scale = scale
+
+
+def test_state_moves_on_as_in_the_original():
+    result = rewrite(Stateful(), SAMPLES, [*UNLIKE, (torch.ones(4),)])
+    assert result.raised == 1
+    result.module.set_scale(0)
+    assert result.module(X).tolist() == [0]
+    assert (result.module.scale, result.module.counter.calls) == (0, 1)
+
+
+def test_rewriting_leaves_the_original_state_alone():
+    model = torch.jit.script(Stateful())
+    recfuse.optimize(model, SAMPLES)(X)
+    assert (model.counter.calls, model.counter.history, model.counter.total.tolist()) == (0, [1.0], [0, 0, 0])
+
+
+def test_frozen_model_with_state():
+    frozen = torch.jit.freeze(torch.jit.script(Stateful().eval()), preserved_attrs=["set_scale"])
+    original, module = reloaded(frozen), reloaded(recfuse.optimize(reloaded(frozen), SAMPLES))
+    for _ in range(3):
+        assert_equal(module(X), original(X))
+
+
+def test_profiler_range_is_dropped_and_no_grad_stays():
+    def profiled(self, x: Tensor):
+        with torch.autograd.profiler.record_function("glue"):
+            return x + 1
+
+    def without_gradient(self, x: Tensor):
+        with torch.no_grad():
+            if x.dim() != 2:
+                raise ValueError("not a matrix")
+            return x + 1
+
+    assert set(rewrite(profiled, SAMPLES).ops) == {"aten::add"}
+    result = rewrite(without_gradient, SAMPLES, UNLIKE, static=False)
+    assert result.declined("`with` block stays")
+    assert recfuse.Predictor(result.module).engine == "interpreter: Static Runtime refuses `with` blocks"
+
+
+def test_torchbind_calls_keep_their_effects():
+    class Queued(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queue = torch.classes.fbgemm.TensorQueue(torch.zeros(1))
+            self.count = torch.classes.fbgemm.AtomicCounter()
+
+        def forward(self, x: Tensor):
+            earlier = self.queue.pop()
+            self.queue.push(x)
+            return earlier.sum() + self.count.increment()
+
+    assert rewrite(Queued(), SAMPLES, UNLIKE).ops["recfuse::call_method"] == 3
+
+
+def test_invariant_leaves_a_loop_that_stays():
+    def model(self, x: Tensor):
+        total = 0
+        for i in range(x.size(0)):
+            total += i * (x.numel() + 7)
+        return total
+
+    result = rewrite(model, SAMPLES, UNLIKE)
+    assert any(remark["pass"] == "hoist_invariants" for remark in result.report["remarks"])
+    assert result.declined("trip count depends on the request")
+
+
+def test_node_that_may_raise_stays_in_its_loop():
+    def model(self, x: Tensor):
+        total = 0
+        for _ in range(x.size(0)):
+            total += 10 // x.numel()
+        return total
+
+    assert rewrite(model, SAMPLES, UNLIKE).raised == 0
+
+
+def test_fork_of_a_submodule_runs_and_of_itself_is_declined():
+    class Forks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tower = nn.Linear(3, 2)
+
+        def forward(self, x: Tensor):
+            return torch.jit.wait(torch.jit.fork(self.tower, x))
+
+    class ForksItself(Forks):
+        def side(self, x: Tensor):
+            return self.tower(x)
+
+        def forward(self, x: Tensor):
+            return torch.jit.wait(torch.jit.fork(self.side, x))
+
+    assert rewrite(Forks(), SAMPLES, static=False).ops["prim::fork"] == 1
+    assert rewrite(ForksItself(), SAMPLES, static=False).declined("left as it was")

@@ -1,0 +1,30 @@
+// A stock StaticModule under any planner options, which torch's Python bindings do not offer.
+#include <torch/csrc/jit/runtime/static/impl.h>
+#include <torch/custom_class.h>
+#include <torch/library.h>
+
+namespace {
+
+class StaticModel : public torch::CustomClassHolder {
+ public:
+  StaticModel(const c10::IValue& module, bool outVariants, bool optimizeMemory, bool manageOutputs)
+      : module_(module.toModule().clone(/*inplace=*/true), /*is_frozen=*/true, {outVariants, optimizeMemory, manageOutputs}) {}
+
+  c10::IValue run(const c10::IValue& arguments) {
+    c10::IValue result = module_(arguments.toTupleRef().elements().vec(), {});
+    if (!module_.opts().manage_output_tensors) return result;
+    // The caller must be done with managed outputs before the next request.
+    result = result.deepcopy();
+    module_.runtime().deallocateOutputTensors();
+    return result;
+  }
+
+ private:
+  torch::jit::StaticModule module_;
+};
+
+}  // namespace
+
+TORCH_LIBRARY(recfuse_testing, library) {
+  library.class_<StaticModel>("StaticModel").def(torch::init<c10::IValue, bool, bool, bool>()).def("run", &StaticModel::run);
+}

@@ -1,6 +1,6 @@
-# Plans and probes hold no state, so the serving and the rewriting library each link their own copy.
+# These hold no state, so each library links its own copy.
 recfuse_objects(recfuse_plans column_plan.cpp lookup_plan.cpp plan_text.cpp request_plan.cpp
-                request_probe.cpp)
+                request_probe.cpp scan_reference.cpp)
 
 recfuse_objects(
   recfuse_ops

@@ -12,7 +12,7 @@
 
 namespace recfuse {
 
-using cuda::RegroupKernel;
+using GpuKernel = cuda::RegroupKernel;
 
 struct ColumnCopier::DeviceUnits {
   // One launch. There are several only if the pointers outgrow the kernel's arguments.
@@ -57,7 +57,7 @@ void ColumnCopier::copy(c10::ArrayRef<Matrix> inputs, c10::ArrayRef<Matrix> outp
   const auto table = uploaded_.get({key, sizeof(key)}, [&] { return upload(elementSize, device); });
   for (const DeviceUnits::Launch& launch : table->launches) {
     const auto* units = reinterpret_cast<const CopyRun*>(bytesOf(table->units));
-    RegroupKernel kernel{units + launch.firstUnit, launch.unitCount, rows, {}, {}};
+    GpuKernel kernel{units + launch.firstUnit, launch.unitCount, rows, {}, {}};
     const auto fill = [](c10::ArrayRef<Matrix> from, auto& to) {
       std::copy_n(from.begin(), std::min(from.size(), std::size(to)), std::begin(to));
     };
@@ -69,11 +69,11 @@ void ColumnCopier::copy(c10::ArrayRef<Matrix> inputs, c10::ArrayRef<Matrix> outp
 
 std::shared_ptr<const ColumnCopier::DeviceUnits> ColumnCopier::upload(int32_t elementSize,
                                                                       c10::Device device) const {
-  const int32_t unitWidth = RegroupKernel::kUnitBytes / elementSize;
+  const int32_t unitWidth = GpuKernel::kUnitBytes / elementSize;
   std::map<std::pair<int32_t, int32_t>, std::vector<CopyRun>> byLaunch;
   for (CopyRun run : runs_) {
-    const int32_t source = run.source % RegroupKernel::kMaxInputs;
-    const int32_t destination = run.destination % RegroupKernel::kMaxOutputs;
+    const int32_t source = run.source % GpuKernel::kMaxInputs;
+    const int32_t destination = run.destination % GpuKernel::kMaxOutputs;
     auto& units = byLaunch[{run.source - source, run.destination - destination}];
     while (run.width > 0) {
       // Cuts fall on the output's 16-byte marks, so one odd run does not misalign the next.

@@ -1,11 +1,9 @@
 // librecfuse_fb.so: the unfused fb:: ops, for hosts that lack them. It is a library of its own
 // because a second definition of a schema aborts the process.
-#include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
-#include "ops/plan_text.h"
 #include "ops/ranges.h"
+#include "ops/scan_reference.h"
 
 namespace recfuse {
 namespace {
@@ -15,13 +13,8 @@ bool hasLoop(const at::Tensor& tensor) {
 }
 
 at::Tensor lengthsToOffsets(const at::Tensor& lengths, bool includeLastOffset) {
-  TORCH_CHECK(lengths.dim() == 1 && c10::isIntegralType(lengths.scalar_type(), false),
-              "fb::lengths_to_offsets: the lengths must be 1-D integers, but are ", lengths.dtype(),
-              " of shape ", lengths.sym_sizes());
-  if (!hasLoop(lengths) || !isIndexType(lengths.scalar_type())) {
-    const at::Tensor offsets =
-        at::cat({lengths.new_zeros({1}), lengths.cumsum(0, lengths.scalar_type())});
-    return includeLastOffset ? offsets : offsets.slice(0, 0, -1);
+  if (!hasLoop(lengths) || !isIndexType(lengths.scalar_type()) || lengths.dim() != 1) {
+    return scanReference({includeLastOffset ? ScanKind::Complete : ScanKind::Exclusive, ScanRules::Fb}, lengths);
   }
   const int64_t count = lengths.numel();
   at::Tensor offsets = lengths.new_empty({count + (includeLastOffset ? 1 : 0)});

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/fused_op.h"
-#include "ops/scan_plan.h"
+#include "ops/scan_reference.h"
 
 namespace recfuse {
 
@@ -10,8 +10,6 @@ namespace recfuse {
 void runScans(c10::ArrayRef<ScanJob> jobs, c10::Device device);
 
 void scanInto(const ScanSpec& spec, const at::Tensor& lengths, Outputs& outputs, size_t slot);
-
-at::Tensor scanReference(const ScanSpec& spec, const at::Tensor& lengths);
 
 // The int64 offsets of all the elements of contiguous int32 or int64 `lengths`, with the total.
 at::Tensor flatOffsets(const at::Tensor& lengths);

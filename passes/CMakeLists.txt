@@ -28,6 +28,7 @@ recfuse_objects(
   group_offsets.cpp
   hoist_invariants.cpp
   ir.cpp
+  keep_checks.cpp
   merge_duplicates.cpp
   module_state.cpp
   optimize.cpp
@@ -35,6 +36,7 @@ recfuse_objects(
   pool_constants.cpp
   remarks.cpp
   remove_dead_code.cpp
+  separate_results.cpp
   specializer/abstract.cpp
   specializer/containers.cpp
   specializer/control_flow.cpp

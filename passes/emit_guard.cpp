@@ -185,9 +185,7 @@ Value* emitGuard(const Assumptions::Guard& guard, Block* block, bool stockOps) {
   if (stockOps) return StockGuard(guard, block).emit();
   Graph& graph = *block->owningGraph();
   const Builder here(block->return_node());
-  const auto inputs = graph.inputs().slice(1);
-  const auto types = c10::fmap(inputs, [](const Value* input) { return input->type(); });
-  Value* arguments = here.op("prim::TupleConstruct", inputs, c10::TupleType::create(types));
+  Value* arguments = here.tuple(graph.inputs().slice(1));
   return here.op("recfuse::request_matches",
                  {here.constant(encodePlan(guard.plan)), ConstantPool::listIn(graph), arguments},
                  c10::BoolType::get());

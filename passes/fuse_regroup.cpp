@@ -36,7 +36,10 @@ class RegroupFuser {
 
   void run() {
     for (Node* node : allNodes(context_.graph.block())) {
-      if (auto regrouping = matchRegrouping(node, context_)) all_.push_back(std::move(*regrouping));
+      auto regrouping = matchRegrouping(node, context_);
+      if (!regrouping) continue;
+      for (size_t i = 0; i < regrouping->results.size(); ++i) facts_.learnWidth(regrouping->results[i], widthOf(regrouping->outputs[i]));
+      all_.push_back(std::move(*regrouping));
     }
     while (combineOnePair()) {
     }

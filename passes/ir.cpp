@@ -128,12 +128,18 @@ std::vector<Node*> allNodes(Block* block) {
   return nodes;
 }
 
+void copyOrigin(const Node* from, Node* to) {
+  to->setSourceRange(from->sourceRange());
+  if (const auto calls = from->callstack()) to->setCallStack(*calls);
+}
+
 Node* Builder::node(std::string_view name, c10::ArrayRef<Value*> inputs,
                     const std::vector<TypePtr>& results) const {
   Node* made = before_->owningGraph()->create(c10::Symbol::fromQualString(std::string(name)),
                                               inputs, results.size());
   for (size_t i = 0; i < results.size(); ++i) made->output(i)->setType(results[i]);
-  return made->setSourceRange(before_->sourceRange())->insertBefore(before_);
+  copyOrigin(before_, made);
+  return made->insertBefore(before_);
 }
 
 Value* Builder::constant(const IValue& value) const {
@@ -150,6 +156,14 @@ Value* Builder::integers(const std::vector<int64_t>& items) const {
   values.reserve(items.size());
   for (const int64_t item : items) values.push_back(constant(item));
   return list(c10::IntType::get(), values);
+}
+
+Value* Builder::tuple(c10::ArrayRef<Value*> items) const {
+  return op("prim::TupleConstruct", items, c10::TupleType::create(c10::fmap(items, [](const Value* item) { return item->type(); })));
+}
+
+Value* Builder::callMethod(Value* object, const std::string& name, c10::ArrayRef<Value*> arguments, const TypePtr& result) const {
+  return op("prim::unchecked_cast", op("recfuse::call_method", {object, constant(name), tuple(arguments)}, c10::AnyType::get()), result);
 }
 
 std::vector<Value*> Builder::fused(std::string_view family, const std::string& plan,

@@ -72,6 +72,9 @@ Node* onlyUser(const Value* value);
 // Parents before their blocks' nodes. A copy, so that the caller may edit the graph.
 std::vector<Node*> allNodes(Block* block);
 
+// The source line, and the calls that led to it.
+void copyOrigin(const Node* from, Node* to);
+
 // Inserts nodes before a given one, with its source location.
 class Builder {
  public:
@@ -86,6 +89,9 @@ class Builder {
   Value* list(const TypePtr& element, c10::ArrayRef<Value*> items) const;
   Value* tensors(c10::ArrayRef<Value*> items) const { return list(c10::TensorType::get(), items); }
   Value* integers(const std::vector<int64_t>& items) const;
+  Value* tuple(c10::ArrayRef<Value*> items) const;
+  // prim::CallMethod, as an op.
+  Value* callMethod(Value* object, const std::string& name, c10::ArrayRef<Value*> arguments, const TypePtr& result) const;
   // A fused op with `count` results.
   std::vector<Value*> fused(std::string_view family, const std::string& plan,
                             std::vector<Value*> arguments, size_t count) const;

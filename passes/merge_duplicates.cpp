@@ -56,6 +56,8 @@ class DuplicateMerger {
     if (maker == nullptr || maker->kind() != c10::prim::tolist ||
         items->front()->node()->outputs() != *items)
       return nullptr;
+    // A sum is understood through its items.
+    if (std::ranges::any_of(node->output()->uses(), [](const jit::Use& use) { return isOp(use.user, "aten::sum"); })) return nullptr;
     return *maker->output()->type() == *node->output()->type() ? maker->output() : nullptr;
   }
 

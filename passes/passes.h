@@ -37,6 +37,7 @@ void wrapMethodCalls(PassContext& context);
 // These are part of being right, and cannot be skipped.
 void removeDeadCode(Graph& graph, Facts& facts);
 void keepChecks(Graph& graph);
+void separateResults(Graph& graph);
 void poolConstants(Graph& graph, ConstantPool& constants);
 
 }  // namespace recfuse

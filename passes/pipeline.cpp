@@ -146,9 +146,8 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
       specialized = Specializer(state, facts, remarks, options).run(source);
     } catch (const OverBudget&) {
       if (!options.unroll)
-        throw Unsupported(fmt::format("it takes over {} steps to specialize", options.maxSteps));
-      giveUps.declined(nullptr, "specializing takes over {} steps, so loops stay as they were",
-                       options.maxSteps);
+        throw Unsupported("it is too large to specialize");
+      giveUps.declined(nullptr, "all loops stay: unrolling takes over {} steps, or builds a container of over {} items", options.maxSteps, UINT16_MAX);
       options.unroll = false;
       continue;
     }
@@ -170,6 +169,7 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
       if (size <= kMaxLintedNodes) graph.lint();
     }
     keepChecks(graph);
+    separateResults(graph);
     poolConstants(graph, constants);
     return {specialized.graph,
             assumptions.empty() ? std::nullopt : std::optional(assumptions.guard()),

@@ -2,12 +2,28 @@
 
 namespace recfuse {
 
+namespace {
+
+// The innermost line that is not torch's own: nobody wants to be shown F.embedding_bag.
+jit::SourceRange authorsRange(const Node& node) {
+  // A loaded model's ranges point into its saved code, which points into the Python source.
+  const auto original = [](const jit::SourceRange& range) { return range.source() ? range.findSourceRangeThatGenerated().value_or(range) : range; };
+  jit::SourceRange range = original(node.sourceRange());
+  const auto stack = node.callstack();
+  auto calls = stack ? (*stack)->vec() : std::vector<jit::InlinedCallStackEntry>();
+  for (; !calls.empty() && range.source() && range.source()->filename().value_or("").find("/torch/nn/") != std::string::npos; calls.pop_back()) {
+    const jit::SourceRange call = original(std::get<1>(calls.back()));
+    if (call.source() != nullptr && call.source()->size() > 0) range = call;
+  }
+  return range;
+}
+
+}  // namespace
+
 void Remarks::add(const Node* node, bool applied, std::string message) {
   Remark& remark = remarks_.emplace_back(Remark{pass_, applied, std::move(message)});
-  if (node == nullptr || node->sourceRange().source() == nullptr) return;
-  // A loaded model's ranges point into its saved code, which points into the Python source.
-  const jit::SourceRange range =
-      node->sourceRange().findSourceRangeThatGenerated().value_or(node->sourceRange());
+  if (node == nullptr) return;
+  const jit::SourceRange range = authorsRange(*node);
   const auto& source = range.source();
   if (source == nullptr || source->size() == 0 || range.start() >= source->size()) return;
   const size_t line = source->lineno_for_offset(range.start());

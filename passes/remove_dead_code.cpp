@@ -35,25 +35,4 @@ void sweep(Block* block, Facts& facts) {
 
 void removeDeadCode(Graph& graph, Facts& facts) { sweep(graph.block(), facts); }
 
-void keepChecks(Graph& graph) {
-  for (Node* node : allNodes(graph.block())) {
-    if (node->hasUses() || node->outputs().empty() || !node->blocks().empty() || hasEffect(node))
-      continue;
-    // `if size < 0: raise`, which never fires, but which torch cannot see through.
-    const Builder after(node->next());
-    Value* result = node->output(0);
-    if (!isTensor(result) && result->type()->kind() != c10::TypeKind::ListType) {
-      result = after.op("aten::format", {after.constant("{}"), result}, c10::StringType::get());
-    }
-    Value* size =
-        after.op(isTensor(result) ? "aten::numel" : "aten::len", result, c10::IntType::get());
-    Node* check = after.node(
-        "prim::If", after.op("aten::lt", {size, after.constant(0)}, c10::BoolType::get()), {});
-    const Builder inside(check->addBlock()->return_node());
-    check->addBlock();
-    inside.node("prim::RaiseException", {inside.constant("unreachable"), inside.constant(IValue())},
-                {});
-  }
-}
-
 }  // namespace recfuse

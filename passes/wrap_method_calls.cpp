@@ -7,15 +7,7 @@ namespace recfuse {
 void wrapMethodCalls(PassContext& context) {
   for (Node* call : allNodes(context.graph.block())) {
     if (call->kind() != c10::prim::CallMethod) continue;
-    const Builder here(call);
-    const auto arguments = call->inputs().slice(1);
-    const auto types = c10::fmap(arguments, [](const Value* value) { return value->type(); });
-    Value* packed = here.op("prim::TupleConstruct", arguments, c10::TupleType::create(types));
-    Value* result = here.op("recfuse::call_method",
-                            {call->input(0), here.constant(call->s(c10::attr::name)), packed},
-                            c10::AnyType::get());
-    call->output()->replaceAllUsesWith(
-        here.op("prim::unchecked_cast", result, call->output()->type()));
+    call->output()->replaceAllUsesWith(Builder(call).callMethod(call->input(0), call->s(c10::attr::name), call->inputs().slice(1), call->output()->type()));
     context.remarks.applied(call, "wrapped a call of {}() for Static Runtime",
                             call->s(c10::attr::name));
     call->destroy();

@@ -1,12 +1,12 @@
 #include "runtime/predictor.h"
 
-#include <fmt/format.h>
 #include <torch/csrc/jit/passes/freeze_module.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <sstream>
 
 #include "passes/ir.h"
+#include "runtime/engine_choice.h"
 #include "runtime/model_file.h"
 #include "runtime/op_libraries.h"
 #include "runtime/runtime_pool.h"
@@ -28,20 +28,6 @@ jit::Module movedTo(const jit::Module& module, c10::Device device) {
   std::stringstream bytes;
   module.save(bytes);
   return jit::load(bytes, device);
-}
-
-std::optional<std::string> refusalOfStaticRuntime(Graph& graph, c10::Device device) {
-  if (!device.is_cpu()) return "Static Runtime plans CPU memory only";
-  size_t values = 0;
-  for (const Node* node : allNodes(graph.block())) {
-    values += node->outputs().size();
-    if (node->kind() == c10::prim::Enter) return "Static Runtime refuses `with` blocks";
-    if (node->kind() == c10::prim::CallMethod)
-      return "Static Runtime refuses calls on TorchBind objects and interfaces";
-  }
-  if (values > UINT16_MAX)
-    return fmt::format("the graph has {} values, and Static Runtime takes {}", values, UINT16_MAX);
-  return std::nullopt;
 }
 
 }  // namespace
@@ -72,11 +58,16 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
   if (!isRewritten(parts.module)) parts.module = frozen(parts.module);
   parts.forward = parts.module.get_method("forward");
 
-  auto refusal = options.engine == Engine::Interpreter
-                     ? "as asked"
-                     : refusalOfStaticRuntime(*parts.forward->graph(), options.device);
+  std::optional<std::string> refusal;
+  if (!options.device.is_cpu()) refusal = "Static Runtime plans CPU memory only";
+  if (options.engine == Engine::Interpreter) refusal = "as asked";
   try {
-    if (!refusal) parts.pool = std::make_unique<RuntimePool>(parts.module);
+    if (!refusal) {
+      const bool cautious = options.engine == Engine::Auto;
+      const jit::Module planned = cautious ? fastPathOf(parts.module) : parts.module.clone(/*inplace=*/true);
+      refusal = objectionToStaticRuntime(planned, cautious);
+      if (!refusal) parts.pool = std::make_unique<RuntimePool>(planned);
+    }
   } catch (const std::exception& failure) {
     refusal = "Static Runtime refuses the model: " + briefMessage(failure);
   }

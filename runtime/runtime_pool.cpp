@@ -42,9 +42,8 @@ size_t signatureOf(const c10::IValue& value) {
 
 }  // namespace
 
-// A StaticModule edits the graph that it is given.
 RuntimePool::RuntimePool(const torch::jit::Module& module)
-    : module_(module.clone(/*inplace=*/true), /*is_frozen=*/true) {}
+    : module_(module, /*is_frozen=*/true) {}
 
 c10::IValue RuntimePool::run(Request request) {
   size_t signature = 0;

@@ -11,7 +11,8 @@ namespace recfuse {
 
 class RuntimePool {
  public:
-  // `module` is frozen or rewritten. Raises c10::Error if Static Runtime refuses it.
+  // `module` is frozen or rewritten, and its graph is edited. Raises c10::Error if Static Runtime
+  // refuses it.
   explicit RuntimePool(const torch::jit::Module& module);
 
   c10::IValue run(Request request);

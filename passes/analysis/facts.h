@@ -57,6 +57,8 @@ class Facts {
   // A negative dimension needs a known rank.
   LinearSum size(Value* tensor, int64_t dimension);
   std::optional<int64_t> settledSize(Value* tensor, int64_t dimension);
+  // A pass may know a width that the rules do not.
+  void learnWidth(const Value* tensor, int64_t width) { widths_[tensor->unique()] = width; }
   bool assumeRank(Value* tensor, int64_t rank) {
     return assume(equal(shape(tensor).rank, number(rank)));
   }
@@ -114,6 +116,7 @@ class Facts {
   std::optional<LinearSum> computeInteger(Value* value);
   std::optional<LinearSum> computeArithmetic(Node* node);
   std::optional<Condition> comparison(Node* node);
+  std::optional<Condition> sizesTest(Node* node);
   std::optional<Condition> dtypeTest(Node* node);
   std::optional<bool> requestTest(Node* node);
   bool isShapeIgnored(const Value* tensor) const {
@@ -131,6 +134,7 @@ class Facts {
   std::unordered_set<size_t> measured_;
   Memo<LinearSum> integers_;
   Memo<Shape> shapes_;
+  Memo<int64_t> widths_;
   Memo<Dtype> dtypes_;
   Memo<bool> onModelDevice_;
   size_t revision_ = 0;

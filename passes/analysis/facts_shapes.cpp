@@ -96,6 +96,7 @@ class ShapeRules {
   }
 
   Result without(const Shape& base, std::optional<int64_t> dimension) {
+    if (!base.knownRank()) return Shape{base.rank - number(1), {}, unknown().numel};
     if (!dimension || *dimension >= std::ssize(base.sizes)) return std::nullopt;
     Sizes sizes = base.sizes;
     sizes.erase(sizes.begin() + *dimension);
@@ -304,7 +305,7 @@ class ShapeRules {
     const int64_t last = std::ssize(base.sizes) - 1;
     if (sums) {
       const auto dims = listElements(node_->input(1));
-      return dims && dims->size() == 1
+      return dims && dims->size() == 1 && base.knownRank()
                  ? without(base, facts_.dimension(node_->input(0), dims->front()))
                  : std::nullopt;
     }
@@ -342,6 +343,7 @@ Shape Facts::shape(Value* tensor) {
 }
 
 LinearSum Facts::size(Value* tensor, int64_t dimension) {
+  if (dimension == 1 && widths_.contains(tensor->unique()) && !isShapeIgnored(tensor)) return number(widths_[tensor->unique()]);
   const Shape known = shape(tensor);
   if (dimension < std::ssize(known.sizes)) return known.sizes[static_cast<size_t>(dimension)];
   const auto part = isShapeIgnored(tensor) ? std::nullopt : partOf(tensor);

@@ -7,9 +7,6 @@
 namespace recfuse {
 namespace {
 
-// Longer lists stay run-time values.
-constexpr int64_t kMaxKnownItems = 100'000;
-
 // Ops that move items around without looking at them.
 const Names kRearrangements{"aten::Delete",     "aten::add",   "aten::add_",    "aten::clear",
                             "aten::copy",       "aten::dict",  "aten::get",     "aten::insert",

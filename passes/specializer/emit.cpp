@@ -10,7 +10,17 @@ Node* Specializer::append(c10::Symbol kind, c10::ArrayRef<Value*> inputs,
   ++emitted_;
   Node* node = result_.graph->create(kind, inputs, results.size());
   for (size_t i = 0; i < results.size(); ++i) node->output(i)->setType(results[i]);
-  return block_->appendNode(node->setSourceRange(source_->sourceRange()));
+  copyOrigin(source_, node);
+  return block_->appendNode(node);
+}
+
+// A copy for each look-up would cost more than the container.
+bool Specializer::looksUpInLargeContainer(const Node* node, const Abstract& container) {
+  static const Names kLookUps{"aten::__contains__", "aten::__getitem__", "aten::get", "aten::index", "aten::len", "prim::ListUnpack"};
+  constexpr size_t kSmall = 16;
+  if (!kLookUps.contains(nameOf(node))) return false;
+  const Cell* cell = container.kind == Kind::Runtime ? nullptr : contentsOf(container);
+  return cell == nullptr || cell->items.size() > kSmall;
 }
 
 void Specializer::emit(Node* node, const Abstracts& inputs) {
@@ -19,15 +29,13 @@ void Specializer::emit(Node* node, const Abstracts& inputs) {
       node->outputs(), [](const Value* output) { return holdsContainer(output->type()); });
   std::vector<Value*> values(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (onlyReads(node, i)) continue;
-    // Even a trusted container of the module is handed on as itself. If the op changes it, say so
-    // now.
+    if (onlyReads(node, i) && (i > 0 || !looksUpInLargeContainer(node, inputs[0]))) continue;
+    // A trusted container of the module is handed on as itself. If the op changes it, say so now.
     if (inputs[i].kind == Kind::State && writesTo(node, i)) state_.distrust(inputs[i].constant);
     values[i] = use(inputs[i]);
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (values[i] == nullptr)
-      values[i] = snapshot(inputs[i], !returnsContainers || !mayReturnPartOf(node, i));
+    if (values[i] == nullptr) values[i] = snapshot(inputs[i], !returnsContainers || !mayReturnPartOf(node, i));
   }
   std::vector<TypePtr> types;
   for (const Value* output : node->outputs()) types.push_back(plainType(output->type()));
@@ -119,15 +127,16 @@ Value* Specializer::useAs(const Abstract& value, const TypePtr& type) {
 // Unless `deep`, the containers inside do escape.
 Value* Specializer::snapshot(const Abstract& given, bool deep) {
   const Abstract value = current(given);
-  const Cell* cell =
-      value.kind == Kind::Cell || value.kind == Kind::State ? contentsOf(value) : nullptr;
-  if (cell == nullptr) return use(value);
+  const Cell* cell = contentsOf(value);
+  if (cell == nullptr || (value.kind == Kind::State && std::ssize(cell->items) > kMaxKnownItems)) return use(value);
   return construct(*cell,
                    [&](const Abstract& item) { return deep ? snapshot(item, true) : use(item); });
 }
 
 Value* Specializer::construct(const Cell& cell,
                               const std::function<Value*(const Abstract&)>& element) {
+  // The interpreter counts the inputs of a node in 16 bits.
+  if (cell.items.size() + cell.keys.size() > UINT16_MAX) throw OverBudget();
   const TypePtr itemType = cell.type->containedTypes().back();
   std::vector<Value*> inputs;
   for (size_t i = 0; i < cell.items.size(); ++i) {

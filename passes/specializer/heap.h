@@ -8,6 +8,9 @@
 
 namespace recfuse {
 
+// A longer list that an op returns, or that the module holds, is passed around whole.
+inline constexpr int64_t kMaxKnownItems = 8192;
+
 struct Cell {
   TypePtr type;
   // A list's items, a dict's values, or an object's fields by slot.

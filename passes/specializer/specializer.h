@@ -24,7 +24,7 @@ struct SpecializerOptions {
   std::unordered_set<const Node*> neverFold;
 };
 
-// The specializer has used its budget of steps.
+// The specializer has used its budget of steps, or unrolled a container too large to build.
 struct OverBudget : std::exception {};
 
 struct Specialized {
@@ -103,6 +103,7 @@ class Specializer {
   static bool tryRun(Node* node, jit::Stack& stack);
 
   // emit.cpp
+  bool looksUpInLargeContainer(const Node* node, const Abstract& container);
   void emit(Node* node, const Abstracts& inputs);
   Abstract refine(Value* value);
   Node* append(c10::Symbol kind, c10::ArrayRef<Value*> inputs, const std::vector<TypePtr>& results);

@@ -1,6 +1,7 @@
 """python -m differential.campaign [--programs N] [--first-seed S] [--jobs J]"""
 
 import argparse
+import functools
 import io
 import multiprocessing
 import random
@@ -58,18 +59,22 @@ def check(seed):
     samples = [make_request(batch) for batch in rng.choice([(), (3,), (3, 4), (4, 1)])]
     options = {"stock_ops": seed % 10 == 9, "passes": (), "skip": ()}
     module, report = recfuse._rewrite._rewrite(original, samples, **options)
-    module = torch.jit.load(io.BytesIO(saved(module)))
+    file = saved(module)
 
-    def fresh():
-        return torch.jit._recursive.wrap_cpp_module(deepcopy(module._c))
+    def load():
+        return torch.jit.load(io.BytesIO(file))
+
+    # Each engine must start from the saved state, if the program changes it.
+    fresh = load if program.changes_state else functools.cache(load)
 
     with torch.jit.optimized_execution(False):
         expected = [deepcopy(run(original, request)) for request in requests]
-    for planner in PLANNERS:
+    # Without an op of ours, Static Runtime cannot call the counter.
+    for planner in [] if "prim::CallMethod" in report["after"] else PLANNERS:
         static = torch.classes.recfuse_testing.StaticModel(fresh()._c, *planner)
         compare(lambda *arguments, static=static: static.run(arguments), sizes, expected[:3])
     compare(recfuse.Predictor(fresh()), requests, expected)
-    compare(module, requests, expected)
+    compare(fresh(), requests, expected)
     fired = {remark["pass"] for remark in report["remarks"] if remark["applied"]}
     return fired, sum(outcome.error is not None for outcome in expected), len(requests)
 

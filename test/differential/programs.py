@@ -16,13 +16,14 @@ class Program:
         self.depth = 1
         self.names = 0
         self.needs_valid_shapes = False
+        self.changes_state = False
         # What is in scope: matrices of a batch of rows with their widths, and lists of them.
         self.matrices = [('r["a"]', 6), ('r["b"]', 4)]
         self.lengths = ['r["l0"]', 'r["l1"]']
         self.lists = []
         self.boxes = []
         self.write("out: List[Tensor] = []")
-        self.statements(self.rng.randint(2, 5))
+        self.statements(self.rng.randint(3, 5))
         self.write(f"return out + [{self.matrices[-1][0]}]")
 
     @property
@@ -70,7 +71,7 @@ class Program:
 
     def statements(self, count):
         patterns = [self.scans, self.regroup, self.regroup, self.permute_pooled, self.regroup_by_keys, self.lookups, self.packed_lookups,
-                    self.embeddings, self.permute_jagged, self.ranges]
+                    self.embeddings, self.permute_jagged, self.ranges, self.regroup_by_keys, self.regroup_by_keys, self.embeddings, self.dict_reads]
         hazards = [self.write_in_place, self.change_state, self.containers, self.containers, self.objects, self.count_calls, self.repeat]
         control = [self.branch, self.branch, self.loop, self.loop, self.leave, self.profile] if self.depth < 4 else []
         for _ in range(count):
@@ -206,6 +207,12 @@ class Program:
         self.lengths.append(lengths)
         self.write(f"out.extend([{result}[0], {self.pick(self.cast, self.scan)(lengths)}])")
 
+    def dict_reads(self):
+        reads = [self.let(f'r["{key}"]') for key in self.rng.choices(["v0", "v1", "id", "data"], k=4)]
+        if self.chance(0.3):
+            self.write('r["id"] = r["data"] + 1')
+        self.write(f"out.append(torch.cat([{', '.join(reads)}]))")
+
     # The hazards.
 
     def write_in_place(self):
@@ -216,11 +223,13 @@ class Program:
                              'r["v0"].remainder_(3)', 'r["vpacked"].remainder_(3)', 'r["id"].remainder_(2)', 'r["ranges"].clamp_max_(1)'))
 
     def change_state(self):
+        self.changes_state = True
         self.write(self.pick("self.calls += 1", "self.total.add_(1)", "self.history.append(self.calls)", "self.table4[1].add_(1)",
-                             f"self.kept = {self.matrix()[0]}.sum() + self.kept.sum()", "self.kept = self.head", "self.kept.mul_(2)"))
+                             f"self.kept = ({self.matrix()[0]} > 0).sum() + self.kept.sum()", "self.kept = self.head", "self.kept.mul_(2)"))
         self.write("out.append(self.head + self.kept.sum() + self.calls + len(self.history))")
 
     def count_calls(self):
+        self.changes_state = True
         self.write(f"out.append(torch.tensor([self.counter.{self.pick('increment', 'get')}()]))")
 
     def repeat(self):
@@ -230,7 +239,7 @@ class Program:
         self.write(self.pick(f"{first}.add_(1)", f"{name}.add_(1)", "pass"))
         self.offer(f"({expression}) + {first}", width)
         total = self.let("torch.zeros([1])")
-        self.write(f"out.append({total}.add_({name}.sum()))")
+        self.write(f"out.append({total}.add_(({name} > 0).sum()))")
         if self.chance(0.3):
             fresh = self.let(f"{name} + 1")
             self.write(f"out.append(torch.tensor([{fresh}.dim(), {fresh}.unsqueeze_(0).dim(), {fresh}.dim()]))")
@@ -269,8 +278,8 @@ class Program:
         for header in (f"if {self.condition()}:", "else:"):
             with self.block(header):
                 self.statements(self.rng.randint(0, 2))
-                self.write(self.pick(f"{merged} = [{name} + 1]", f"{merged} = [{name} * 2]; {other} = {merged}", f"{merged}[0] = -{name}",
-                                     f"{merged} = [{name} - 1]; {other} = [{name} - 2]", "pass"))
+                self.write(self.pick(f"{merged} = [{name} + 1]", f"{other} = {merged} = [{name} * 2]", f"{merged}[0] = -{name}",
+                                     f"{merged}, {other} = [{name} - 1], [{name} - 2]", "pass"))
         self.write(f"{other}[0] = {other}[0] * 3")
         self.offer(f"{merged}[0]", width)
 
@@ -278,7 +287,7 @@ class Program:
         name, width = self.matrix()
         carried = self.let(name)
         with self.block(f"for _ in range({self.pick('2', '3', 'n', 'n', f'{name}.size(0) % 3')}):"):
-            self.write(f"{carried} = {carried} + {self.pick(f'{name}.numel()', 'n * 2', '6 // n')}")
+            self.write(f"{carried} = {carried} + {self.pick(f'{name}.numel()', 'n * 2', 'n + 3', '6 // n')}")
             self.statements(self.rng.randint(0, 1))
             if self.chance(0.2):
                 with self.block(f"if {self.condition()}:"):

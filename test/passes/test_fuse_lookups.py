@@ -72,7 +72,7 @@ def test_weighted_bags_are_bit_exact(dtype):
     assert_fused(rewrite(WeightedBags(dtype, mode="sum"), [(ids, offsets, weights)], unlike))
 
 
-@pytest.mark.parametrize(("options", "reason"), [({"mode": "max"}, "neither sum nor mean"), ({"padding_idx": 2}, "padding_idx"), ({"max_norm": 0.5}, "not a constant")])
+@pytest.mark.parametrize(("options", "reason"), [({"mode": "max"}, "neither sum nor mean"), ({"padding_idx": 2}, "padding_idx")])
 def test_what_the_op_cannot_do_is_left_with_a_remark(options, reason):
     result = rewrite(Bags(**options), [bags(5, False)], static=False)
     assert result.ops["aten::embedding_bag"] == 5

@@ -135,13 +135,13 @@ def test_write_between_cast_and_scan_is_not_crossed():
 
 def test_cumsum_of_floats_is_left_with_a_remark():
     def model(self, x: Tensor):
-        return F.pad(x.cumsum(0), [1, 0])
+        return torch.cat([x.new_zeros([1]), x.cumsum(0)])
 
     result = rewrite(model, [(torch.rand(99),)], SAMPLES)
     assert result.ops["aten::cumsum"] == 1
     (remark,) = result.declined("not known to be int32 or int64")
     assert "test_fuse_offsets.py" in remark["location"]
-    assert "F.pad" in remark["source"]
+    assert "torch.cat" in remark["source"]
 
 
 def test_independent_scans_are_grouped():

@@ -143,7 +143,7 @@ def casts_before(self, a: Tensor, b: Tensor):
 
 
 def cast_after(self, a: Tensor, b: Tensor):
-    return torch.cat([a[:, 2:9], b[:, 1:3]], -1).bfloat16()
+    return torch.cat([a[:, 2:9], b[:, 1:3]], -1).to(torch.bfloat16)
 
 
 def chained(self, a: Tensor, b: Tensor):

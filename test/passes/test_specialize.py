@@ -113,6 +113,15 @@ def view_that_only_checks(self, x: Tensor):
     return len(box.log) + x
 
 
+def loop_beside_its_list(self, x: Tensor):
+    sizes = x.size()
+    total = 0
+    for i in range(x.size(0)):
+        total += sizes[i % len(sizes)]
+    unused = [sizes]
+    return unused[0], total
+
+
 def wraps_around(self, x: Tensor):
     mixed = x.size(0) * 6364136223846793005 + 1442695040888963407
     return x if mixed > 0 else -x
@@ -120,18 +129,19 @@ def wraps_around(self, x: Tensor):
 
 class Pair(NamedTuple):
     first: Optional[Tensor]
-    second: list[tuple[Optional[int], str]]
+    second: list[tuple[int, str]]
 
 
 def keeps_types(self, x: Tensor):
-    return Pair(x, [(1, "é\n")]), {"none": float("inf")}, -0.0
+    pairs: list[tuple[int, str]] = [(1, "é\n")]
+    return Pair(x, pairs), {"none": float("inf")}, -0.0
 
 
 @pytest.mark.parametrize("guide", [True, False], ids=["samples", "no samples"])
 @pytest.mark.parametrize(
     "model",
     [grows_in_a_branch, aliased_after_one_branch, changed_in_a_loop_that_stays, leaves_early, fresh_tensor_is_written,
-     reshapes_in_place, view_that_only_checks, wraps_around],
+     reshapes_in_place, view_that_only_checks, loop_beside_its_list, wraps_around],
 )
 def test_hazard(model, guide):
     assert rewrite(model, SAMPLES, UNLIKE, guide=guide).report["after"]
@@ -142,6 +152,18 @@ def test_types_survive_saving():
     module = reloaded(recfuse.optimize(model))
     assert str(module.forward.schema).split("self")[1] == str(reloaded(model).forward.schema).split("self")[1]
     assert repr(module(X)) == repr(model(X))
+
+
+def test_large_attribute_is_not_rebuilt_for_each_look_up():
+    class Vocabulary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ids = {str(i): i for i in range(70_000)}
+
+        def forward(self, word: str):
+            return self.ids[word] + self.ids["7"]
+
+    assert rewrite(Vocabulary(), [("12",)], [("x",)]).ops["prim::DictConstruct"] == 0
 
 
 def test_returned_constant_is_new_each_time():
@@ -211,7 +233,7 @@ class Stateful(nn.Module):
 
 def test_state_moves_on_as_in_the_original():
     result = rewrite(Stateful(), SAMPLES, [*UNLIKE, (torch.ones(4),)])
-    assert result.raised == 1
+    assert result.raised == 2
     result.module.set_scale(0)
     assert result.module(X).tolist() == [0]
     assert (result.module.scale, result.module.counter.calls) == (0, 1)
@@ -259,7 +281,9 @@ def test_torchbind_calls_keep_their_effects():
             self.queue.push(x)
             return earlier.sum() + self.count.increment()
 
-    assert rewrite(Queued(), SAMPLES, UNLIKE).ops["recfuse::call_method"] == 3
+    assert rewrite(Queued(), SAMPLES).ops["recfuse::call_method"] == 3
+    assert "has state" in recfuse.Predictor(torch.jit.script(Queued())).engine
+    assert rewrite(Queued(), SAMPLES, UNLIKE, static=False).raised == 0
 
 
 def test_invariant_leaves_a_loop_that_stays():

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <gtest/gtest.h>
+#include <torch/csrc/jit/ir/irparser.h>
 #include <torch/csrc/jit/runtime/static/impl.h>
 #include <unistd.h>
 
@@ -60,10 +61,15 @@ TEST(Predictor, FollowsAChangeOfDtype) {
 
 TEST(Predictor, UsesTheInterpreterPastStaticRuntimesLimit) {
   torch::jit::Module module("Wide");
-  module.define("def forward(self, x: Tensor):\n  return torch.cat(x.view(70000, 1).unbind())\n");
+  module.define(R"(
+    def forward(self, x: Tensor):
+      for _ in range(9):
+        x = torch.cat(x.view(8000, 1).unbind()) + 1
+      return x
+  )");
   const Predictor predictor(module);
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "Static Runtime takes 65535", predictor.engineNote());
-  EXPECT_TRUE(predictor({at::arange(70000)}).toTensor().equal(at::arange(70000)));
+  EXPECT_TRUE(predictor({at::arange(8000)}).toTensor().equal(at::arange(9, 8009)));
   EXPECT_THROW(Predictor(module, {.engine = Engine::StaticRuntime}), Error);
 }
 
@@ -81,12 +87,14 @@ TEST(Predictor, OnAGpu) {
 }
 
 TEST(OutVariants, RefuseATensorOffTheCpu) {
-  torch::jit::Module module("Scan");
-  module.define(R"(
-    def forward(self, x: Tensor):
-      return ops.recfuse.offsets_1("v1 1 0 0 -1 -1", [x])
-  )");
-  torch::jit::StaticModule planned(module, /*is_frozen=*/true);
+  const auto graph = std::make_shared<torch::jit::Graph>();
+  torch::jit::parseIR(R"(
+    graph(%x : Tensor):
+      %plan : str = prim::Constant[value="v1 1 0 0 -1 -1"]()
+      %lengths : Tensor[] = prim::ListConstruct(%x)
+      %offsets : Tensor = recfuse::offsets_1(%plan, %lengths)
+      return (%offsets))", graph.get());
+  torch::jit::StaticModule planned(graph);
   try {
     planned({at::empty({3}, at::dtype(at::kLong).device(at::kMeta))}, {});
     ADD_FAILURE() << "no error";

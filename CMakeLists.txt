@@ -6,6 +6,9 @@ option(RECFUSE_TOOLS "Build the command and the library under the Python package
 option(RECFUSE_TESTS "Build the C++ tests" OFF)
 option(RECFUSE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
+# Fewer, larger units compile torch's templates fewer times.
+option(CMAKE_UNITY_BUILD "Compile several files as one" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 6 CACHE STRING "Files in one unit")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -43,7 +46,7 @@ if(RECFUSE_CUDA AND TARGET LibTorch::cuda)
 endif()
 
 if(RECFUSE_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

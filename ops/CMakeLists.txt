@@ -27,7 +27,7 @@ function(recfuse_simd name table bytes)
   target_compile_definitions(
     recfuse_${name} PRIVATE RECFUSE_SIMD_NAME="${name}" RECFUSE_SIMD_TABLE=${table}
                             RECFUSE_VECTOR_BYTES=${bytes})
-  target_compile_options(recfuse_${name} PRIVATE $<$<NOT:$<BOOL:${RECFUSE_SANITIZE}>>:-O3> -Wno-psabi ${ARGN})
+  target_compile_options(recfuse_${name} PRIVATE $<IF:$<BOOL:${RECFUSE_SANITIZE}>,-Og,-O3> -Wno-psabi ${ARGN})
 endfunction()
 
 recfuse_simd(portable kPortable 16)

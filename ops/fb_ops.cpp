@@ -14,7 +14,8 @@ bool hasLoop(const at::Tensor& tensor) {
 
 at::Tensor lengthsToOffsets(const at::Tensor& lengths, bool includeLastOffset) {
   if (!hasLoop(lengths) || !isIndexType(lengths.scalar_type()) || lengths.dim() != 1) {
-    return scanReference({includeLastOffset ? ScanKind::Complete : ScanKind::Exclusive, ScanRules::Fb}, lengths);
+    return scanReference(
+        {includeLastOffset ? ScanKind::Complete : ScanKind::Exclusive, ScanRules::Fb}, lengths);
   }
   const int64_t count = lengths.numel();
   at::Tensor offsets = lengths.new_empty({count + (includeLastOffset ? 1 : 0)});

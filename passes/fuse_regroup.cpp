@@ -38,7 +38,8 @@ class RegroupFuser {
     for (Node* node : allNodes(context_.graph.block())) {
       auto regrouping = matchRegrouping(node, context_);
       if (!regrouping) continue;
-      for (size_t i = 0; i < regrouping->results.size(); ++i) facts_.learnWidth(regrouping->results[i], widthOf(regrouping->outputs[i]));
+      for (size_t i = 0; i < regrouping->results.size(); ++i)
+        facts_.learnWidth(regrouping->results[i], widthOf(regrouping->outputs[i]));
       all_.push_back(std::move(*regrouping));
     }
     while (combineOnePair()) {

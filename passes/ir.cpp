@@ -159,11 +159,17 @@ Value* Builder::integers(const std::vector<int64_t>& items) const {
 }
 
 Value* Builder::tuple(c10::ArrayRef<Value*> items) const {
-  return op("prim::TupleConstruct", items, c10::TupleType::create(c10::fmap(items, [](const Value* item) { return item->type(); })));
+  return op(
+      "prim::TupleConstruct", items,
+      c10::TupleType::create(c10::fmap(items, [](const Value* item) { return item->type(); })));
 }
 
-Value* Builder::callMethod(Value* object, const std::string& name, c10::ArrayRef<Value*> arguments, const TypePtr& result) const {
-  return op("prim::unchecked_cast", op("recfuse::call_method", {object, constant(name), tuple(arguments)}, c10::AnyType::get()), result);
+Value* Builder::callMethod(Value* object, const std::string& name, c10::ArrayRef<Value*> arguments,
+                           const TypePtr& result) const {
+  return op(
+      "prim::unchecked_cast",
+      op("recfuse::call_method", {object, constant(name), tuple(arguments)}, c10::AnyType::get()),
+      result);
 }
 
 std::vector<Value*> Builder::fused(std::string_view family, const std::string& plan,

@@ -15,26 +15,32 @@ void pin(Value* value, Node* after) {
     value = here.op("aten::format", {here.constant("{}"), value}, c10::StringType::get());
   }
   Value* size = here.op(isTensor(value) ? "aten::numel" : "aten::len", value, c10::IntType::get());
-  Node* check = here.node("prim::If", here.op("aten::lt", {size, here.constant(0)}, c10::BoolType::get()), {});
+  Node* check = here.node("prim::If",
+                          here.op("aten::lt", {size, here.constant(0)}, c10::BoolType::get()), {});
   const Builder inside(check->addBlock()->return_node());
   check->addBlock();
-  inside.node("prim::RaiseException", {inside.constant("unreachable"), inside.constant(IValue())}, {});
+  inside.node("prim::RaiseException", {inside.constant("unreachable"), inside.constant(IValue())},
+              {});
 }
 
 bool holdsLoop(Node* node) {
-  return node->kind() == c10::prim::Loop ||
-         std::ranges::any_of(node->blocks(), [](Block* block) { return std::ranges::any_of(block->nodes(), holdsLoop); });
+  return node->kind() == c10::prim::Loop || std::ranges::any_of(node->blocks(), [](Block* block) {
+           return std::ranges::any_of(block->nodes(), holdsLoop);
+         });
 }
 
-// The interpreter runs a node with one result as late as the operand that it feeds. If that user also
-// takes a value that the loop reads, the value is freed on the loop's first trip.
+// The interpreter runs a node with one result as late as the operand that it feeds. If that user
+// also takes a value that the loop reads, the value is freed on the loop's first trip.
 void keepLoopInPlace(Node* node, Graph& graph) {
   std::vector<Value*> used;
   std::ranges::copy_if(node->outputs(), std::back_inserter(used), &Value::hasUses);
-  if (used.size() != 1 || used[0]->uses().size() != 1 || used[0]->uses()[0].user->inputs().size() == 1) return;
+  if (used.size() != 1 || used[0]->uses().size() != 1 ||
+      used[0]->uses()[0].user->inputs().size() == 1)
+    return;
   // Printing a tuple or an object would be slow, and any check keeps the two apart.
   const TypePtr& type = used[0]->type();
-  const bool hasSize = type->containedTypes().empty() || type->kind() == c10::TypeKind::ListType || type->kind() == c10::TypeKind::DictType;
+  const bool hasSize = type->containedTypes().empty() || type->kind() == c10::TypeKind::ListType ||
+                       type->kind() == c10::TypeKind::DictType;
   pin(hasSize ? used[0] : ConstantPool::listIn(graph), node);
 }
 
@@ -44,7 +50,8 @@ void keepChecks(Graph& graph) {
   for (Node* node : allNodes(graph.block())) {
     if (holdsLoop(node)) keepLoopInPlace(node, graph);
     // What removeDeadCode() left unused may raise, and torch would drop it.
-    if (!node->hasUses() && !node->outputs().empty() && node->blocks().empty() && !hasEffect(node)) pin(node->output(0), node);
+    if (!node->hasUses() && !node->outputs().empty() && node->blocks().empty() && !hasEffect(node))
+      pin(node->output(0), node);
   }
 }
 

@@ -57,7 +57,9 @@ class DuplicateMerger {
         items->front()->node()->outputs() != *items)
       return nullptr;
     // A sum is understood through its items.
-    if (std::ranges::any_of(node->output()->uses(), [](const jit::Use& use) { return isOp(use.user, "aten::sum"); })) return nullptr;
+    if (std::ranges::any_of(node->output()->uses(),
+                            [](const jit::Use& use) { return isOp(use.user, "aten::sum"); }))
+      return nullptr;
     return *maker->output()->type() == *node->output()->type() ? maker->output() : nullptr;
   }
 

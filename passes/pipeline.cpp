@@ -145,9 +145,11 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
     try {
       specialized = Specializer(state, facts, remarks, options).run(source);
     } catch (const OverBudget&) {
-      if (!options.unroll)
-        throw Unsupported("it is too large to specialize");
-      giveUps.declined(nullptr, "all loops stay: unrolling takes over {} steps, or builds a container of over {} items", options.maxSteps, UINT16_MAX);
+      if (!options.unroll) throw Unsupported("it is too large to specialize");
+      giveUps.declined(
+          nullptr,
+          "all loops stay: unrolling takes over {} steps, or builds a container of over {} items",
+          options.maxSteps, UINT16_MAX);
       options.unroll = false;
       continue;
     }

@@ -7,11 +7,15 @@ namespace {
 // The innermost line that is not torch's own: nobody wants to be shown F.embedding_bag.
 jit::SourceRange authorsRange(const Node& node) {
   // A loaded model's ranges point into its saved code, which points into the Python source.
-  const auto original = [](const jit::SourceRange& range) { return range.source() ? range.findSourceRangeThatGenerated().value_or(range) : range; };
+  const auto original = [](const jit::SourceRange& range) {
+    return range.source() ? range.findSourceRangeThatGenerated().value_or(range) : range;
+  };
   jit::SourceRange range = original(node.sourceRange());
   const auto stack = node.callstack();
   auto calls = stack ? (*stack)->vec() : std::vector<jit::InlinedCallStackEntry>();
-  for (; !calls.empty() && range.source() && range.source()->filename().value_or("").find("/torch/nn/") != std::string::npos; calls.pop_back()) {
+  for (; !calls.empty() && range.source() &&
+         range.source()->filename().value_or("").find("/torch/nn/") != std::string::npos;
+       calls.pop_back()) {
     const jit::SourceRange call = original(std::get<1>(calls.back()));
     if (call.source() != nullptr && call.source()->size() > 0) range = call;
   }

@@ -1,5 +1,5 @@
-// Static Runtime moves the results out of a block, so a value that a block returns twice arrives once
-// as itself and once as None. A cast that does nothing makes the two distinct.
+// Static Runtime moves the results out of a block, so a value that a block returns twice arrives
+// once as itself and once as None. A cast that does nothing makes the two distinct.
 #include "passes/passes.h"
 
 namespace recfuse {
@@ -12,7 +12,8 @@ void separateResults(Graph& graph) {
         Value* result = block->outputs()[i];
         // Static Runtime copies what comes from outside the block.
         if (seen.insert(result).second || result->node()->owningBlock() != block) continue;
-        block->replaceOutput(i, Builder(block->return_node()).op("prim::unchecked_cast", result, result->type()));
+        block->replaceOutput(
+            i, Builder(block->return_node()).op("prim::unchecked_cast", result, result->type()));
       }
     }
   }

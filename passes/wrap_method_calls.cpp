@@ -7,7 +7,8 @@ namespace recfuse {
 void wrapMethodCalls(PassContext& context) {
   for (Node* call : allNodes(context.graph.block())) {
     if (call->kind() != c10::prim::CallMethod) continue;
-    call->output()->replaceAllUsesWith(Builder(call).callMethod(call->input(0), call->s(c10::attr::name), call->inputs().slice(1), call->output()->type()));
+    call->output()->replaceAllUsesWith(Builder(call).callMethod(
+        call->input(0), call->s(c10::attr::name), call->inputs().slice(1), call->output()->type()));
     context.remarks.applied(call, "wrapped a call of {}() for Static Runtime",
                             call->s(c10::attr::name));
     call->destroy();

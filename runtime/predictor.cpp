@@ -64,7 +64,8 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
   try {
     if (!refusal) {
       const bool cautious = options.engine == Engine::Auto;
-      const jit::Module planned = cautious ? fastPathOf(parts.module) : parts.module.clone(/*inplace=*/true);
+      const jit::Module planned =
+          cautious ? fastPathOf(parts.module) : parts.module.clone(/*inplace=*/true);
       refusal = objectionToStaticRuntime(planned, cautious);
       if (!refusal) parts.pool = std::make_unique<RuntimePool>(planned);
     }

@@ -42,8 +42,7 @@ size_t signatureOf(const c10::IValue& value) {
 
 }  // namespace
 
-RuntimePool::RuntimePool(const torch::jit::Module& module)
-    : module_(module, /*is_frozen=*/true) {}
+RuntimePool::RuntimePool(const torch::jit::Module& module) : module_(module, /*is_frozen=*/true) {}
 
 c10::IValue RuntimePool::run(Request request) {
   size_t signature = 0;

@@ -24,4 +24,5 @@ file(GENERATE OUTPUT "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/torch_version.txt" CONTE
 if(NOT SKBUILD)
   add_executable(example_predictor examples/predictor.cpp)
   target_link_libraries(example_predictor PRIVATE rewrite Threads::Threads)
+  add_custom_target(product DEPENDS command tools fb example_predictor)
 endif()

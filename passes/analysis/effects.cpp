@@ -123,7 +123,9 @@ bool writesTo(Node* node, size_t input) {
   if (node->kind() == c10::prim::SetAttr) return input == 0;
   if (!isTrusted(node)) return true;
   const c10::AliasInfo* info = aliasInfoOf(node, input);
-  if (info == nullptr) return updatesStatistics(node, input) || (input == 0 && nameOf(node).starts_with("aten::_no_grad_"));
+  if (info == nullptr)
+    return updatesStatistics(node, input) ||
+           (input == 0 && nameOf(node).starts_with("aten::_no_grad_"));
   return info->isWrite() || std::ranges::any_of(info->containedTypes(), &c10::AliasInfo::isWrite);
 }
 
@@ -139,7 +141,8 @@ bool mayReturnPartOf(Node* node, size_t input) {
   if (kFreshResults.contains(name) || (isFused(node) && name != "recfuse::dict_values") ||
       name == "prim::tolist")
     return false;
-  if (name.starts_with("fbgemm::permute_") && name.find("pooled_embs") != std::string_view::npos) return input == 0;
+  if (name.starts_with("fbgemm::permute_") && name.find("pooled_embs") != std::string_view::npos)
+    return input == 0;
   if (!node->kind().is_aten() || kHiddenViews.contains(name) || aliasInfoOf(node, input) != nullptr)
     return true;
   // The list and dict ops carry no annotation, but are generic in their elements.

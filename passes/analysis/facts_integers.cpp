@@ -135,20 +135,27 @@ std::optional<Condition> Facts::comparison(Node* node) {
 // `a.size() != b.size()`, where the two are known to be equal.
 std::optional<Condition> Facts::sizesTest(Node* node) {
   const bool asksEqual = isOp(node, "aten::eq");
-  if ((!asksEqual && !isOp(node, "aten::ne")) || *node->input(0)->type() != *c10::ListType::ofInts()) return std::nullopt;
-  const auto known = listElements(node->input(0)) ? listElements(node->input(0)) : listElements(node->input(1));
+  if ((!asksEqual && !isOp(node, "aten::ne")) ||
+      *node->input(0)->type() != *c10::ListType::ofInts())
+    return std::nullopt;
+  const auto known =
+      listElements(node->input(0)) ? listElements(node->input(0)) : listElements(node->input(1));
   const auto sizesIn = [&](Value* list) -> std::optional<std::vector<LinearSum>> {
-    if (const auto items = listElements(list)) return c10::fmap(*items, [&](Value* item) { return integer(item); });
+    if (const auto items = listElements(list))
+      return c10::fmap(*items, [&](Value* item) { return integer(item); });
     Node* size = makerOfList(list, node);
     // With nothing to go by, ids and their weights are guessed to be 1-D.
-    const bool ranked = size != nullptr && isOp(size, "aten::size") && assumeRank(size->input(0), known ? std::ssize(*known) : 1);
+    const bool ranked = size != nullptr && isOp(size, "aten::size") &&
+                        assumeRank(size->input(0), known ? std::ssize(*known) : 1);
     return ranked ? std::optional(shape(size->input(0)).sizes) : std::nullopt;
   };
   const auto a = sizesIn(node->input(0));
   const auto b = a ? sizesIn(node->input(1)) : std::nullopt;
   if (!a || !b || a->size() != b->size()) return std::nullopt;
-  if (a->size() == 1) return asksEqual ? equal(a->front(), b->front()) : negate(equal(a->front(), b->front()));
-  return *a == *b ? std::optional(Condition{number(asksEqual ? 1 : 0), Relation::NonZero}) : std::nullopt;
+  if (a->size() == 1)
+    return asksEqual ? equal(a->front(), b->front()) : negate(equal(a->front(), b->front()));
+  return *a == *b ? std::optional(Condition{number(asksEqual ? 1 : 0), Relation::NonZero})
+                  : std::nullopt;
 }
 
 Condition Facts::condition(Value* test) {

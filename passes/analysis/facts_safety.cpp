@@ -169,7 +169,7 @@ bool Facts::cannotRaise(Node* node) {
   }
   SafetyRules rules(*this, node);
   if (isCat(node)) return rules.ofCat();
-  if (name == "aten::zeros") return rules.areSizes(node->input(0));
+  if (name == "aten::zeros" || name == "aten::empty") return rules.areSizes(node->input(0));
   if (isTensor(node->input(0))) return rules.ofTensorOp();
   return std::ranges::none_of(node->inputs(), isTensor) && isSafeOnScalars(node);
 }

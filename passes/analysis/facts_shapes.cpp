@@ -60,7 +60,8 @@ class ShapeRules {
     if (node_->kind() == c10::prim::If) return ofBranches().value_or(unknown());
     if (node_->kind() == c10::prim::unchecked_cast) return input(0);
     if (isCat(node_)) return ofCat().value_or(unknown());
-    if (isOp(node_, "aten::zeros")) return ofSizes(node_->input(0)).value_or(unknown());
+    if (isOp(node_, "aten::zeros") || isOp(node_, "aten::empty"))
+      return ofSizes(node_->input(0)).value_or(unknown());
     if (node_->inputs().empty() || !isTensor(node_->input(0))) return unknown();
     if (keepsShape(node_)) return input(0);
     auto shape = ofView();
@@ -343,7 +344,8 @@ Shape Facts::shape(Value* tensor) {
 }
 
 LinearSum Facts::size(Value* tensor, int64_t dimension) {
-  if (dimension == 1 && widths_.contains(tensor->unique()) && !isShapeIgnored(tensor)) return number(widths_[tensor->unique()]);
+  if (dimension == 1 && widths_.contains(tensor->unique()) && !isShapeIgnored(tensor))
+    return number(widths_[tensor->unique()]);
   const Shape known = shape(tensor);
   if (dimension < std::ssize(known.sizes)) return known.sizes[static_cast<size_t>(dimension)];
   const auto part = isShapeIgnored(tensor) ? std::nullopt : partOf(tensor);

@@ -16,7 +16,8 @@ Node* Specializer::append(c10::Symbol kind, c10::ArrayRef<Value*> inputs,
 
 // A copy for each look-up would cost more than the container.
 bool Specializer::looksUpInLargeContainer(const Node* node, const Abstract& container) {
-  static const Names kLookUps{"aten::__contains__", "aten::__getitem__", "aten::get", "aten::index", "aten::len", "prim::ListUnpack"};
+  static const Names kLookUps{"aten::__contains__", "aten::__getitem__", "aten::get",
+                              "aten::index",        "aten::len",         "prim::ListUnpack"};
   constexpr size_t kSmall = 16;
   if (!kLookUps.contains(nameOf(node))) return false;
   const Cell* cell = container.kind == Kind::Runtime ? nullptr : contentsOf(container);
@@ -35,7 +36,8 @@ void Specializer::emit(Node* node, const Abstracts& inputs) {
     values[i] = use(inputs[i]);
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (values[i] == nullptr) values[i] = snapshot(inputs[i], !returnsContainers || !mayReturnPartOf(node, i));
+    if (values[i] == nullptr)
+      values[i] = snapshot(inputs[i], !returnsContainers || !mayReturnPartOf(node, i));
   }
   std::vector<TypePtr> types;
   for (const Value* output : node->outputs()) types.push_back(plainType(output->type()));
@@ -128,7 +130,8 @@ Value* Specializer::useAs(const Abstract& value, const TypePtr& type) {
 Value* Specializer::snapshot(const Abstract& given, bool deep) {
   const Abstract value = current(given);
   const Cell* cell = contentsOf(value);
-  if (cell == nullptr || (value.kind == Kind::State && std::ssize(cell->items) > kMaxKnownItems)) return use(value);
+  if (cell == nullptr || (value.kind == Kind::State && std::ssize(cell->items) > kMaxKnownItems))
+    return use(value);
   return construct(*cell,
                    [&](const Abstract& item) { return deep ? snapshot(item, true) : use(item); });
 }

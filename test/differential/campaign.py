@@ -1,6 +1,7 @@
 """python -m differential.campaign [--programs N] [--first-seed S] [--jobs J]"""
 
 import argparse
+import faulthandler
 import functools
 import io
 import multiprocessing
@@ -19,7 +20,7 @@ import recfuse
 from differential.host import compile_program, make_request, odd_requests
 from differential.programs import Program
 
-BATCH = 200
+BATCH = 100
 # enable_out_variant, optimize_memory, manage_output_tensors
 PLANNERS = [(False, False, False), (True, False, False), (True, True, False), (True, True, True)]
 
@@ -67,6 +68,11 @@ def check(seed):
     # Each engine must start from the saved state, if the program changes it.
     fresh = load if program.changes_state else functools.cache(load)
 
+    # torch's default executor drops dead code, and its errors, before its first run. Its other
+    # optimizations only take time here.
+    torch._C._jit_pass_inline(original.graph)
+    torch._C._jit_pass_constant_propagation_immutable_types(original.graph)
+    torch._C._jit_pass_dce(original.graph)
     with torch.jit.optimized_execution(False):
         expected = [deepcopy(run(original, request)) for request in requests]
     # Without an op of ours, Static Runtime cannot call the counter.
@@ -110,6 +116,7 @@ def main():
     parser.add_argument("--keep-going", action="store_true")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.programs)
+    faulthandler.enable()
     load_libraries()
     fired, totals = Counter(), Counter()
     for outcome in outcomes_of(seeds, options.jobs):

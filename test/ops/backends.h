@@ -23,10 +23,12 @@ inline at::Tensor ints(const std::vector<int64_t>& values, c10::ScalarType dtype
 }
 
 inline testing::AssertionResult areSame(const Tensors& actual, const Tensors& expected) {
-  if (actual.size() != expected.size()) return testing::AssertionFailure() << "got " << actual.size() << " results";
+  if (actual.size() != expected.size())
+    return testing::AssertionFailure() << "got " << actual.size() << " results";
   for (size_t i = 0; i < actual.size(); ++i) {
     if (actual[i].dtype() != expected[i].dtype() || !actual[i].cpu().equal(expected[i].cpu())) {
-      return testing::AssertionFailure() << "result " << i << " of shape " << actual[i].sizes() << " and dtype " << actual[i].dtype() << " differs";
+      return testing::AssertionFailure() << "result " << i << " of shape " << actual[i].sizes()
+                                         << " and dtype " << actual[i].dtype() << " differs";
     }
   }
   return testing::AssertionSuccess();
@@ -43,7 +45,8 @@ std::string errorOf(const Body& body) {
   return "no error";
 }
 
-#define EXPECT_ERROR(statement, text) EXPECT_PRED_FORMAT2(testing::IsSubstring, text, errorOf([&] { statement; }))
+#define EXPECT_ERROR(statement, text) \
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, text, errorOf([&] { statement; }))
 
 class OnBackend : public testing::TestWithParam<const char*> {
  protected:
@@ -56,7 +59,8 @@ class OnBackend : public testing::TestWithParam<const char*> {
       if (!at::hasCUDA()) GTEST_SKIP() << "this machine has no GPU";
     } else if (isSimulated()) {
       cuda::installGrid(c10::kCPU, name == "grid" ? &kGrid : &kSmallGrid);
-    } else if (const cpu::SimdKernels* kernels = name == "wide" ? &cpu::kWide : cpu::findSimd(GetParam())) {
+    } else if (const cpu::SimdKernels* kernels =
+                   name == "wide" ? &cpu::kWide : cpu::findSimd(GetParam())) {
       cpu::useSimd(*kernels);
     } else {
       GTEST_SKIP() << "this processor lacks " << name;
@@ -78,12 +82,14 @@ class OnBackend : public testing::TestWithParam<const char*> {
   // Runs the op through the dispatcher, and again as an out variant: into the middle of larger
   // buffers, whose other bytes must stay as they are. `fast` says whether the kernels must take it.
   template <class Plan>
-  static Tensors run(const OpFamily& family, const Plan& plan, std::vector<IValue> values, bool fast = true) {
+  static Tensors run(const OpFamily& family, const Plan& plan, std::vector<IValue> values,
+                     bool fast = true) {
     for (IValue& value : values) {
       if (value.isTensor()) value = place(value.toTensor());
       if (value.isTensorList()) value = c10::fmap(value.toTensorVector(), place);
     }
-    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow((std::string("recfuse::") + family.name).c_str(), "");
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
+        (std::string("recfuse::") + family.name).c_str(), "");
     values.insert(values.begin(), encodePlan(plan));
     values.resize(op.schema().arguments().size());
     torch::jit::Stack stack = values;
@@ -100,22 +106,27 @@ class OnBackend : public testing::TestWithParam<const char*> {
     LoggedMemory::stores().clear();
     SimulatedGrid::launches() = 0;
     Outputs outputs(slots.data());
-    const bool ranFast = cachedKernel(family, values[0].toStringRef())->runFast(argumentsOn(values, values.size() - 1), outputs);
+    const bool ranFast = cachedKernel(family, values[0].toStringRef())
+                             ->runFast(argumentsOn(values, values.size() - 1), outputs);
     EXPECT_EQ(ranFast, fast);
     for (size_t i = 0; ranFast && i < results.size(); ++i) {
       const at::Tensor margin = at::ones({kMargin}, results[i].options());
       EXPECT_TRUE(areSame({buffers[i]}, {at::cat({margin, results[i].flatten(), margin})}));
       // Torch's own kernels make the lengths of ranges, and scans of floats.
-      const bool byTorch = (&family == &kGatherRanges && i == 1) || (&family == &kOffsets && !isIndexType(results[i].scalar_type()));
-      EXPECT_TRUE(!isSimulated() || byTorch || LoggedMemory::wroteEachByteOnce(slots[i].toTensor())) << "output " << i;
+      const bool byTorch = (&family == &kGatherRanges && i == 1) ||
+                           (&family == &kOffsets && !isIndexType(results[i].scalar_type()));
+      EXPECT_TRUE(!isSimulated() || byTorch || LoggedMemory::wroteEachByteOnce(slots[i].toTensor()))
+          << "output " << i;
     }
     return results;
   }
 };
 
-#define RECFUSE_TEST_ON_EACH_BACKEND(Suite)                                                                   \
-  using Suite = OnBackend;                                                                                    \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values("portable", "avx2", "avx512", "wide", "grid", "small_grid", "cuda"), \
-                           [](const auto& backend) { return std::string(backend.param); })
+#define RECFUSE_TEST_ON_EACH_BACKEND(Suite)                                                \
+  using Suite = OnBackend;                                                                 \
+  INSTANTIATE_TEST_SUITE_P(                                                                \
+      On, Suite,                                                                           \
+      testing::Values("portable", "avx2", "avx512", "wide", "grid", "small_grid", "cuda"), \
+      [](const auto& backend) { return std::string(backend.param); })
 
 }  // namespace recfuse::test

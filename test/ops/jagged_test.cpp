@@ -7,21 +7,26 @@ namespace {
 
 RECFUSE_TEST_ON_EACH_BACKEND(Jagged);
 
-at::Tensor splitAndCat(const at::Tensor& values, const at::Tensor& lengths, const std::vector<int64_t>& order) {
+at::Tensor splitAndCat(const at::Tensor& values, const at::Tensor& lengths,
+                       const std::vector<int64_t>& order) {
   const at::Tensor sums = lengths.sum(1);
-  const Tensors keys = values.split_with_sizes({sums.const_data_ptr<int64_t>(), static_cast<size_t>(sums.numel())});
+  const Tensors keys =
+      values.split_with_sizes({sums.const_data_ptr<int64_t>(), static_cast<size_t>(sums.numel())});
   return at::cat(c10::fmap(order, [&](int64_t key) { return keys[key]; }));
 }
 
 TEST_P(Jagged, StridedOrder) {
   const at::Tensor order = ints({2, 9, 0, 9, 1}, at::kInt).slice(0, 0, 5, 2);
-  const Tensors results = run(kPermuteJagged, JaggedPlan{JaggedLayout::Segments}, {order, Tensors{ints({1, 2, 1})}, Tensors{ints({10, 20, 21, 30})}, Tensors{}});
+  const Tensors results =
+      run(kPermuteJagged, JaggedPlan{JaggedLayout::Segments},
+          {order, Tensors{ints({1, 2, 1})}, Tensors{ints({10, 20, 21, 30})}, Tensors{}});
   EXPECT_TRUE(areSame(results, {ints({1, 1, 2}), ints({30, 10, 20, 21})}));
 }
 
 TEST_P(Jagged, DuplicatesDropsWeightsAndOffsets) {
   const std::vector<int64_t> order{3, 4, 0, 3, 1};
-  const JaggedPlan plan{JaggedLayout::Keyed, 6, /*flatLengths=*/true, /*weighted=*/true, false, ScanSpec{.castAfter = at::kLong}};
+  const JaggedPlan plan{JaggedLayout::Keyed, 6,     /*flatLengths=*/true,
+                        /*weighted=*/true,   false, ScanSpec{.castAfter = at::kLong}};
   for (const auto dtype : {at::kInt, at::kLong, at::kBFloat16}) {
     for (const int64_t batch : {0, 1, 17, 4000}) {
       const at::Tensor lengths = at::randint(18, {6, batch}, at::kInt);
@@ -29,21 +34,28 @@ TEST_P(Jagged, DuplicatesDropsWeightsAndOffsets) {
       const at::Tensor weights = at::rand(values.sizes());
       const at::Tensor permuted = lengths.index_select(0, ints(order)).flatten();
       // Parts need not end where keys do.
-      EXPECT_TRUE(areSame(run(kPermuteJagged, plan, {ints(order, at::kInt), lengths.unbind(), values.tensor_split(4), Tensors{weights}}),
-                          {permuted, splitAndCat(values, lengths, order), splitAndCat(weights, lengths, order), at::constant_pad_nd(permuted.cumsum(0), {1, 0})}));
+      EXPECT_TRUE(areSame(
+          run(kPermuteJagged, plan,
+              {ints(order, at::kInt), lengths.unbind(), values.tensor_split(4), Tensors{weights}}),
+          {permuted, splitAndCat(values, lengths, order), splitAndCat(weights, lengths, order),
+           at::constant_pad_nd(permuted.cumsum(0), {1, 0})}));
     }
   }
 }
 
 TEST_P(Jagged, SizeHintThatIsTooLargeIsFilledWithZeros) {
-  const Tensors results = run(kPermuteJagged, JaggedPlan{}, {ints({1, 0}, at::kInt), Tensors{ints({1, 2}).view({2, 1})}, Tensors{ints({7, 8, 9})}, Tensors{}, 5});
+  const Tensors results = run(kPermuteJagged, JaggedPlan{},
+                              {ints({1, 0}, at::kInt), Tensors{ints({1, 2}).view({2, 1})},
+                               Tensors{ints({7, 8, 9})}, Tensors{}, 5});
   EXPECT_TRUE(areSame({results[1]}, {ints({8, 9, 7, 0, 0})}));
 }
 
 TEST_P(Jagged, BadLengthsAreErrors) {
   if (isGpu()) GTEST_SKIP() << "a device assert would end the other tests' context";
-  const auto permute = [](const std::vector<int64_t>& order, const std::vector<int64_t>& lengths, const IValue& size) {
-    run(kPermuteJagged, JaggedPlan{JaggedLayout::Segments}, {ints(order, at::kInt), Tensors{ints(lengths)}, Tensors{at::arange(5)}, Tensors{}, size});
+  const auto permute = [](const std::vector<int64_t>& order, const std::vector<int64_t>& lengths,
+                          const IValue& size) {
+    run(kPermuteJagged, JaggedPlan{JaggedLayout::Segments},
+        {ints(order, at::kInt), Tensors{ints(lengths)}, Tensors{at::arange(5)}, Tensors{}, size});
   };
   EXPECT_ERROR(permute({1, 0}, {2, 3}, 3), "the lengths sum to 5");
   EXPECT_ERROR(permute({1, 0}, {2, 30}, {}), "the lengths");
@@ -58,14 +70,18 @@ TEST_P(Jagged, RangesEqualTheUnfusedChain) {
       const at::Tensor data = at::randint(200, {60}).to(dtype);
       const at::Tensor ranges = at::randint(31, {rows, 3, 2}, at::kInt);
       const auto [values, lengths] = gatherRangesReference(data, clipRangesReference(ranges, 20));
-      EXPECT_TRUE(areSame(run(kGatherRanges, plan, {data, ranges, 20}), {values, lengths.to(at::kLong), at::constant_pad_nd(lengths.cumsum(0), {1, 0})}));
+      EXPECT_TRUE(
+          areSame(run(kGatherRanges, plan, {data, ranges, 20}),
+                  {values, lengths.to(at::kLong), at::constant_pad_nd(lengths.cumsum(0), {1, 0})}));
     }
   }
 }
 
 TEST_P(Jagged, RangeOutsideTheDataIsAnError) {
-  EXPECT_ERROR(run(kGatherRanges, RangesPlan{}, {at::arange(5), ints({3, 3}).view({1, 1, 2})}), "3 values from 3 lies outside the 5 values");
-  EXPECT_ERROR(run(kGatherRanges, RangesPlan{}, {at::arange(5), ints({-1, 1}).view({1, 1, 2})}), "lies outside");
+  EXPECT_ERROR(run(kGatherRanges, RangesPlan{}, {at::arange(5), ints({3, 3}).view({1, 1, 2})}),
+               "3 values from 3 lies outside the 5 values");
+  EXPECT_ERROR(run(kGatherRanges, RangesPlan{}, {at::arange(5), ints({-1, 1}).view({1, 1, 2})}),
+               "lies outside");
 }
 
 }  // namespace

@@ -10,16 +10,19 @@ RECFUSE_TEST_ON_EACH_BACKEND(Lookup);
 LookupPlan sideBySide(const BagSource& bags, const Tensors& tables, bool mean) {
   LookupPlan plan{.bags = {bags}, .columns = {.outputs = {{}}}};
   for (size_t i = 0; i < tables.size(); ++i) {
-    plan.features.push_back({0, bags.packedKeys > 0 ? i : 0, i, mean, bags.weighted, "f" + std::to_string(i)});
+    plan.features.push_back(
+        {0, bags.packedKeys > 0 ? i : 0, i, mean, bags.weighted, "f" + std::to_string(i)});
     plan.columns.sources.push_back({.width = tables[i].size(1)});
     plan.columns.outputs[0].push_back({i, 0, tables[i].size(1)});
   }
   return plan;
 }
 
-at::Tensor embeddingBag(const at::Tensor& table, const at::Tensor& ids, const at::Tensor& lengths, bool mean,
-                        const std::optional<at::Tensor>& weights = std::nullopt) {
-  return std::get<0>(at::embedding_bag(table, ids.to(at::kLong), at::constant_pad_nd(lengths.cumsum(0), {1, 0}), false, mean ? 1 : 0, false, weights, true));
+at::Tensor embeddingBag(const at::Tensor& table, const at::Tensor& ids, const at::Tensor& lengths,
+                        bool mean, const std::optional<at::Tensor>& weights = std::nullopt) {
+  return std::get<0>(at::embedding_bag(table, ids.to(at::kLong),
+                                       at::constant_pad_nd(lengths.cumsum(0), {1, 0}), false,
+                                       mean ? 1 : 0, false, weights, true));
 }
 
 TEST_P(Lookup, PackedFeaturesEqualEmbeddingBag) {
@@ -31,20 +34,26 @@ TEST_P(Lookup, PackedFeaturesEqualEmbeddingBag) {
       const bool weighted = variant / 2 == 2;
       const auto idType = variant % 2 == 0 ? at::kInt : at::kLong;
       // Large enough to be prefetched.
-      const Tensors tables = c10::fmap(widths, [&](int64_t width) { return at::randn({1500, width}).to(dtype); });
+      const Tensors tables =
+          c10::fmap(widths, [&](int64_t width) { return at::randn({1500, width}).to(dtype); });
       const at::Tensor lengths = ints({7, 8, 0, 9, 17, 1}, idType).tile({keys, 1});
       const at::Tensor ids = at::randint(1500, {keys, 42}, idType);
       const at::Tensor weights = at::randn(ids.sizes()).to(dtype);
       Tensors inputs{ids.flatten(), lengths};
       if (weighted) inputs.push_back(weights.flatten());
       Tensors pooled;
-      for (int64_t i = 0; i < keys; ++i) pooled.push_back(embeddingBag(tables[i], ids[i], lengths[i], mean, weighted ? std::optional(weights[i]) : std::nullopt));
+      for (int64_t i = 0; i < keys; ++i)
+        pooled.push_back(embeddingBag(tables[i], ids[i], lengths[i], mean,
+                                      weighted ? std::optional(weights[i]) : std::nullopt));
 
-      const LookupPlan plan = sideBySide({.packedKeys = widths.size(), .weighted = weighted}, tables, mean);
+      const LookupPlan plan =
+          sideBySide({.packedKeys = widths.size(), .weighted = weighted}, tables, mean);
       const at::Tensor result = run(kPooledLookup, plan, {tables, inputs})[0].cpu();
       // The oracle is the CPU's, which rounds halves in another way than a GPU.
       const bool exact = dtype == at::kFloat || !(isGpu() || isSimulated());
-      EXPECT_TRUE(exact ? result.equal(at::cat(pooled, 1)) : result.allclose(at::cat(pooled, 1), 2e-2, 1e-3)) << dtype << " variant " << variant;
+      EXPECT_TRUE(exact ? result.equal(at::cat(pooled, 1))
+                        : result.allclose(at::cat(pooled, 1), 2e-2, 1e-3))
+          << dtype << " variant " << variant;
     }
   }
 }
@@ -54,15 +63,19 @@ TEST_P(Lookup, EveryKindOfBoundsBesideADenseInput) {
   const at::Tensor ids = ints({4, 9, 0, 9, 8, 9, 4, 9}).slice(0, 0, 8, 2);
   const at::Tensor dense = at::randn({3, 2});
   const at::Tensor pooled = embeddingBag(tables[0], ids, ints({3, 0, 1}), false);
-  const std::vector<std::tuple<Bounds, Tensors, at::Tensor>> cases{{Bounds::Lengths, {ids, ints({3, 0, 1}, at::kInt), dense}, pooled},
-                                                                   {Bounds::Offsets, {ids, ints({0, 3, 3, 4}), dense}, pooled},
-                                                                   {Bounds::Starts, {ids, ints({0, 3, 3}), dense}, pooled},
-                                                                   {Bounds::OnePerBag, {ids.narrow(0, 0, 3), dense}, tables[0].index_select(0, ints({4, 0, 8}))}};
+  const std::vector<std::tuple<Bounds, Tensors, at::Tensor>> cases{
+      {Bounds::Lengths, {ids, ints({3, 0, 1}, at::kInt), dense}, pooled},
+      {Bounds::Offsets, {ids, ints({0, 3, 3, 4}), dense}, pooled},
+      {Bounds::Starts, {ids, ints({0, 3, 3}), dense}, pooled},
+      {Bounds::OnePerBag,
+       {ids.narrow(0, 0, 3), dense},
+       tables[0].index_select(0, ints({4, 0, 8}))}};
   for (const auto& [bounds, inputs, expected] : cases) {
     LookupPlan plan = sideBySide({.bounds = bounds}, tables, false);
     plan.columns.sources.push_back({.width = 2});
     plan.columns.outputs.push_back({{0, 1, 4}, {1, 0, 2}});
-    EXPECT_TRUE(areSame(run(kPooledLookup, plan, {tables, inputs}), {expected, at::cat({expected.narrow(1, 1, 4), dense}, 1)}));
+    EXPECT_TRUE(areSame(run(kPooledLookup, plan, {tables, inputs}),
+                        {expected, at::cat({expected.narrow(1, 1, 4), dense}, 1)}));
   }
 }
 
@@ -70,17 +83,22 @@ TEST_P(Lookup, MoreFeaturesThanALaunchHoldsOnSeveralThreads) {
   const Tensors tables(70, at::randn({9, 8}));
   const at::Tensor lengths = at::randint(3, {300}, at::kLong);
   const at::Tensor ids = at::randint(9, {lengths.sum().item<int64_t>()}, at::kLong);
-  EXPECT_TRUE(areSame(run(kPooledLookup, sideBySide({}, tables, false), {tables, Tensors{ids, lengths}}), {embeddingBag(tables[0], ids, lengths, false).tile({1, 70})}));
+  EXPECT_TRUE(
+      areSame(run(kPooledLookup, sideBySide({}, tables, false), {tables, Tensors{ids, lengths}}),
+              {embeddingBag(tables[0], ids, lengths, false).tile({1, 70})}));
 }
 
 TEST_P(Lookup, BadRequestsAreErrors) {
   if (isGpu()) GTEST_SKIP() << "a device assert would end the other tests' context";
   const Tensors tables{at::randn({9, 4}), at::randn({5, 4})};
   const auto lookUp = [&](const std::vector<int64_t>& ids, const std::vector<int64_t>& lengths) {
-    run(kPooledLookup, sideBySide({.packedKeys = 2}, tables, false), {tables, Tensors{ints(ids), ints(lengths).view({2, -1})}});
+    run(kPooledLookup, sideBySide({.packedKeys = 2}, tables, false),
+        {tables, Tensors{ints(ids), ints(lengths).view({2, -1})}});
   };
-  EXPECT_ERROR(lookUp({8, 5}, {1, 1}), isSimulated() ? "out of range in feature 1" : "feature 'f1'");
-  EXPECT_ERROR(lookUp({-1, 0}, {1, 1}), isSimulated() ? "out of range in feature 0" : "feature 'f0'");
+  EXPECT_ERROR(lookUp({8, 5}, {1, 1}),
+               isSimulated() ? "out of range in feature 1" : "feature 'f1'");
+  EXPECT_ERROR(lookUp({-1, 0}, {1, 1}),
+               isSimulated() ? "out of range in feature 0" : "feature 'f0'");
   EXPECT_ERROR(lookUp({1, 2}, {1, 1000}), "the lengths sum to 1001");
   EXPECT_ERROR(lookUp({1, 2}, {1000, -999, 1, 0}), "the lengths");
 }

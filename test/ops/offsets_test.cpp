@@ -11,12 +11,14 @@ at::Tensor castAndCumsum(const ScanSpec& spec, const at::Tensor& lengths) {
   const at::Tensor sums = items.cumsum(-1).to(items.scalar_type());
   if (spec.kind == ScanKind::Inclusive) return castIfAsked(sums, spec.castAfter);
   const at::Tensor complete = at::constant_pad_nd(sums, {1, 0});
-  return castIfAsked(spec.kind == ScanKind::Complete ? complete : complete.slice(-1, 0, -1), spec.castAfter);
+  return castIfAsked(spec.kind == ScanKind::Complete ? complete : complete.slice(-1, 0, -1),
+                     spec.castAfter);
 }
 
 TEST_P(Offsets, OfNothing) {
   const Tensors lengths{ints({}), at::empty({2, 0}, at::kLong)};
-  EXPECT_TRUE(areSame(run(kOffsets, OffsetsPlan{{{}, {}}}, {lengths}), {ints({0}), ints({0, 0}).view({2, 1})}));
+  EXPECT_TRUE(areSame(run(kOffsets, OffsetsPlan{{{}, {}}}, {lengths}),
+                      {ints({0}), ints({0, 0}).view({2, 1})}));
 }
 
 TEST_P(Offsets, EveryKindAndCastWrapsAsTheChainDoes) {
@@ -28,7 +30,8 @@ TEST_P(Offsets, EveryKindAndCastWrapsAsTheChainDoes) {
       for (int bits = 0; bits < 8; ++bits) {
         const auto dtype = [&](int bit) { return (bits & bit) != 0 ? at::kLong : at::kInt; };
         plan.scans.push_back({kind, ScanRules::Fbgemm, dtype(1), dtype(2)});
-        lengths.push_back(at::randint(-(int64_t{1} << 33), int64_t{1} << 34, {length}, at::kLong).to(dtype(4)));
+        lengths.push_back(
+            at::randint(-(int64_t{1} << 33), int64_t{1} << 34, {length}, at::kLong).to(dtype(4)));
         expected.push_back(castAndCumsum(plan.scans.back(), lengths.back()));
       }
     }
@@ -41,11 +44,15 @@ TEST_P(Offsets, ManyRowsAndManyScans) {
   Tensors lengths(60, at::randint(9, {5, 13}, at::kInt));
   lengths.push_back(at::randint(9, {3000, 30}, at::kInt));
   const OffsetsPlan plan{std::vector<ScanSpec>(lengths.size(), {.castBefore = at::kLong})};
-  EXPECT_TRUE(areSame(run(kOffsets, plan, {lengths}), c10::fmap(lengths, [&](const at::Tensor& each) { return castAndCumsum(plan.scans[0], each); })));
+  EXPECT_TRUE(
+      areSame(run(kOffsets, plan, {lengths}), c10::fmap(lengths, [&](const at::Tensor& each) {
+                return castAndCumsum(plan.scans[0], each);
+              })));
 }
 
 TEST_P(Offsets, RefusesWhatFbgemmRefuses) {
-  EXPECT_ERROR(run(kOffsets, OffsetsPlan{{{}}}, {Tensors{at::ones({2, 2, 2}, at::kInt)}}), "1-D or 2-D");
+  EXPECT_ERROR(run(kOffsets, OffsetsPlan{{{}}}, {Tensors{at::ones({2, 2, 2}, at::kInt)}}),
+               "1-D or 2-D");
   EXPECT_ERROR(run(kOffsets, OffsetsPlan{{{}}}, {Tensors{at::ones({2}, at::kBool)}}), "dtype bool");
 }
 

@@ -11,11 +11,24 @@ namespace recfuse::test {
 namespace {
 
 std::string damage(std::string text, std::mt19937& random) {
-  static const std::array<std::string_view, 14> kPieces{"0", "1", "2", "3", "7", "-", " ", ":", " 1", "", "2147483647",
-                                                        "9223372036854775807", "99999999999999999999", "\xff"};
+  static const std::array<std::string_view, 14> kPieces{"0",
+                                                        "1",
+                                                        "2",
+                                                        "3",
+                                                        "7",
+                                                        "-",
+                                                        " ",
+                                                        ":",
+                                                        " 1",
+                                                        "",
+                                                        "2147483647",
+                                                        "9223372036854775807",
+                                                        "99999999999999999999",
+                                                        "\xff"};
   for (auto edits = 1 + random() % 2; edits > 0; --edits) {
     const size_t at = random() % (text.size() + 1);
-    text.replace(at, random() % 16 == 0 ? text.size() : random() % 2, kPieces.at(random() % kPieces.size()));
+    text.replace(at, random() % 16 == 0 ? text.size() : random() % 2,
+                 kPieces.at(random() % kPieces.size()));
   }
   return text;
 }
@@ -25,41 +38,56 @@ void fuzz(const std::string& plan, const std::function<void(const std::string&)>
   use(plan);
   std::mt19937 random(0);
   int refused = 0;
-  for (int trial = 0; trial < kTrials; ++trial) refused += errorOf([&] { use(damage(plan, random)); }) != "no error" ? 1 : 0;
+  for (int trial = 0; trial < kTrials; ++trial)
+    refused += errorOf([&] { use(damage(plan, random)); }) != "no error" ? 1 : 0;
   EXPECT_GT(refused, kTrials / 2);
   EXPECT_LT(refused, kTrials);
 }
 
 template <class Plan>
 void fuzzOp(const OpFamily& family, const Plan& plan, const torch::jit::Stack& arguments) {
-  fuzz(encodePlan(plan), [&](const std::string& text) { runToList(*family.parse(text), argumentsOn(arguments, arguments.size())); });
+  fuzz(encodePlan(plan), [&](const std::string& text) {
+    runToList(*family.parse(text), argumentsOn(arguments, arguments.size()));
+  });
 }
 
 TEST(PlanFuzz, FusedOps) {
   const at::Tensor lengths = ints({1, 2, 0, 1}).view({2, 2});
   const at::Tensor ids = ints({0, 1, 2, 1});
-  const ColumnPlan columns{{{.width = 3}, {.width = 3}, {.width = 2}}, {{{1, 1, 2}, {0, 0, 3}}, {{2, 0, 2}}}};
+  const ColumnPlan columns{{{.width = 3}, {.width = 3}, {.width = 2}},
+                           {{{1, 1, 2}, {0, 0, 3}}, {{2, 0, 2}}}};
   fuzzOp(kRegroup, columns, {Tensors{at::randn({2, 3}), at::randn({2, 3}), at::randn({2, 2})}, {}});
   fuzzOp(kOffsets, OffsetsPlan{{{}, {.castBefore = at::kInt}}}, {Tensors{lengths, ids}});
-  fuzzOp(kPermuteJagged, JaggedPlan{JaggedLayout::Keyed, 2, true, false, false, ScanSpec{}}, {ints({1, 0}, at::kInt), Tensors{lengths}, Tensors{ids}, Tensors{}, {}});
+  fuzzOp(kPermuteJagged, JaggedPlan{JaggedLayout::Keyed, 2, true, false, false, ScanSpec{}},
+         {ints({1, 0}, at::kInt), Tensors{lengths}, Tensors{ids}, Tensors{}, {}});
   fuzzOp(kGatherRanges, RangesPlan{at::kInt, ScanSpec{}}, {ids, lengths.view({1, 2, 2}), 2});
-  fuzzOp(kPooledLookup, LookupPlan{{{.packedKeys = 2}}, {{0, 0, 0, false, false, "a"}, {0, 1, 1, true, false, "b"}}, columns},
-         {Tensors{at::randn({3, 3}), at::randn({3, 3})}, Tensors{ids, lengths, at::randn({2, 2})}, {}});
+  fuzzOp(kPooledLookup,
+         LookupPlan{{{.packedKeys = 2}},
+                    {{0, 0, 0, false, false, "a"}, {0, 1, 1, true, false, "b"}},
+                    columns},
+         {Tensors{at::randn({3, 3}), at::randn({3, 3})},
+          Tensors{ids, lengths, at::randn({2, 2})},
+          {}});
 }
 
 TEST(PlanFuzz, RequestGuard) {
-  const RequestPlan plan{DeviceRule::Cpu,
-                         {{}, {}, {.parent = 1, .key = "x", .contiguous = true}},
-                         {{Measure::Kind::Size, 2, 1}, {Measure::Kind::Quotient, 0, 2, {0, {{0, 1}}}}},
-                         {{{-1, {{1, 1}}}, Relation::Positive}}};
+  const RequestPlan plan{
+      DeviceRule::Cpu,
+      {{}, {}, {.parent = 1, .key = "x", .contiguous = true}},
+      {{Measure::Kind::Size, 2, 1}, {Measure::Kind::Quotient, 0, 2, {0, {{0, 1}}}}},
+      {{{-1, {{1, 1}}}, Relation::Positive}}};
   c10::Dict<std::string, at::Tensor> request;
   request.insert("x", at::zeros({1, 4}));
   const IValue arguments = c10::ivalue::Tuple::create(request);
   EXPECT_TRUE(RequestMatcher(plan).matches(c10::kCPU, arguments));
-  fuzz(encodePlan(plan), [&](const std::string& text) { RequestMatcher(decodePlan<RequestPlan>(text)).matches(c10::kCPU, arguments); });
+  fuzz(encodePlan(plan), [&](const std::string& text) {
+    RequestMatcher(decodePlan<RequestPlan>(text)).matches(c10::kCPU, arguments);
+  });
 }
 
-TEST(PlanFuzz, NewerVersionSaysSo) { EXPECT_ERROR(kOffsets.parse("v2 1 0 0 -1 -1"), "written by a newer recfuse"); }
+TEST(PlanFuzz, NewerVersionSaysSo) {
+  EXPECT_ERROR(kOffsets.parse("v2 1 0 0 -1 -1"), "written by a newer recfuse");
+}
 
 }  // namespace
 }  // namespace recfuse::test

@@ -12,23 +12,31 @@ namespace {
 RECFUSE_TEST_ON_EACH_BACKEND(Regroup);
 
 ColumnPlan planFor(const Tensors& inputs, std::vector<ColumnOutput> outputs) {
-  return {c10::fmap(inputs, [](const at::Tensor& input) { return ColumnSource{.width = input.size(1)}; }), std::move(outputs)};
+  return {c10::fmap(inputs,
+                    [](const at::Tensor& input) { return ColumnSource{.width = input.size(1)}; }),
+          std::move(outputs)};
 }
 
 Tensors sliceAndCat(const Tensors& inputs, const ColumnPlan& plan) {
   return c10::fmap(plan.outputs, [&](const ColumnOutput& output) {
-    return at::cat(c10::fmap(output, [&](const ColumnRun& run) { return inputs[run.source].narrow(1, run.column, run.width); }), 1);
+    return at::cat(c10::fmap(output,
+                             [&](const ColumnRun& run) {
+                               return inputs[run.source].narrow(1, run.column, run.width);
+                             }),
+                   1);
   });
 }
 
 TEST_P(Regroup, EmptyBatchKeepsItsWidths) {
   const Tensors inputs{at::empty({0, 5})};
-  EXPECT_TRUE(areSame(run(kRegroup, planFor(inputs, {{{0, 0, 2}}, {{0, 2, 3}}}), {inputs}), {at::empty({0, 2}), at::empty({0, 3})}));
+  EXPECT_TRUE(areSame(run(kRegroup, planFor(inputs, {{{0, 0, 2}}, {{0, 2, 3}}}), {inputs}),
+                      {at::empty({0, 2}), at::empty({0, 3})}));
 }
 
 TEST_P(Regroup, DuplicatesAFeature) {
   const Tensors inputs{ints({1, 2, 3}).view({1, 3})};
-  EXPECT_TRUE(areSame(run(kRegroup, planFor(inputs, {{{0, 1, 2}, {0, 0, 1}, {0, 1, 2}}}), {inputs}), {ints({2, 3, 1, 2, 3}).view({1, 5})}));
+  EXPECT_TRUE(areSame(run(kRegroup, planFor(inputs, {{{0, 1, 2}, {0, 0, 1}, {0, 1, 2}}}), {inputs}),
+                      {ints({2, 3, 1, 2, 3}).view({1, 5})}));
 }
 
 TEST_P(Regroup, AssumesNoAlignment) {
@@ -39,18 +47,24 @@ TEST_P(Regroup, AssumesNoAlignment) {
 
 TEST_P(Regroup, RandomPlansOfEveryElementSize) {
   std::mt19937 random(1);
-  const auto upTo = [&](int64_t most) { return std::uniform_int_distribution<int64_t>(1, most)(random); };
-  for (const auto dtype : {at::kBool, at::kByte, at::kHalf, at::kBFloat16, at::kFloat, at::kLong, at::kDouble}) {
+  const auto upTo = [&](int64_t most) {
+    return std::uniform_int_distribution<int64_t>(1, most)(random);
+  };
+  for (const auto dtype :
+       {at::kBool, at::kByte, at::kHalf, at::kBFloat16, at::kFloat, at::kLong, at::kDouble}) {
     for (const int64_t rows : {1, 3, 4, 41}) {
-      const Tensors inputs{at::randint(99, {rows, 256}).to(dtype), at::randint(99, {rows, 90}).to(dtype).narrow(1, 3, 80)};
+      const Tensors inputs{at::randint(99, {rows, 256}).to(dtype),
+                           at::randint(99, {rows, 90}).to(dtype).narrow(1, 3, 80)};
       std::vector<ColumnOutput> outputs(3);
       for (int i = 0; i < 30; ++i) {
         const int64_t unit = i % 2 == 0 ? 1 : 8;
         const int64_t width = upTo(72 / unit) * unit;
-        outputs[i % 3].push_back({static_cast<size_t>(upTo(2) - 1), (upTo((80 - width) / unit + 1) - 1) * unit, width});
+        outputs[i % 3].push_back(
+            {static_cast<size_t>(upTo(2) - 1), (upTo((80 - width) / unit + 1) - 1) * unit, width});
       }
       const ColumnPlan plan = planFor(inputs, outputs);
-      EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs}), sliceAndCat(inputs, plan))) << dtype << " " << rows;
+      EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs}), sliceAndCat(inputs, plan)))
+          << dtype << " " << rows;
       EXPECT_EQ(SimulatedGrid::launches(), isSimulated() ? 1 : 0);
     }
   }
@@ -59,11 +73,14 @@ TEST_P(Regroup, RandomPlansOfEveryElementSize) {
 TEST_P(Regroup, CastsAndBroadcasts) {
   for (const auto from : {at::kFloat, at::kHalf, at::kBFloat16}) {
     for (const auto to : {at::kFloat, at::kHalf, at::kBFloat16}) {
-      const Tensors inputs{(at::randn({9, 70}) * at::logspace(-9, 6, 70)).to(from), at::randn({1, 5}).to(from)};
-      ColumnPlan plan = planFor(inputs, {{{0, 0, 37}, {1, 0, 5}, {0, 37, 1}, {0, 40, 9}, {0, 50, 20}}});
+      const Tensors inputs{(at::randn({9, 70}) * at::logspace(-9, 6, 70)).to(from),
+                           at::randn({1, 5}).to(from)};
+      ColumnPlan plan =
+          planFor(inputs, {{{0, 0, 37}, {1, 0, 5}, {0, 37, 1}, {0, 40, 9}, {0, 50, 20}}});
       plan.sources[1].broadcast = Broadcast::Tile;
       plan.cast = to;
-      EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs, std::vector<int64_t>{9}}), {sliceAndCat({inputs[0], inputs[1].tile({9, 1})}, plan)[0].to(to)}));
+      EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs, std::vector<int64_t>{9}}),
+                          {sliceAndCat({inputs[0], inputs[1].tile({9, 1})}, plan)[0].to(to)}));
     }
   }
 }
@@ -95,7 +112,8 @@ TEST_P(Regroup, SourceInPartsOfAnyWidths) {
   const ColumnPlan plan{{{.width = 9, .parts = 2}}, {{{0, 5, 4}, {0, 0, 6}}}};
   for (const int64_t cut : {3, 7, 0, 3}) {
     const at::Tensor whole = at::randn({4, 9});
-    EXPECT_TRUE(areSame(run(kRegroup, plan, {whole.split_with_sizes({cut, 9 - cut}, 1)}), sliceAndCat({whole}, plan)));
+    EXPECT_TRUE(areSame(run(kRegroup, plan, {whole.split_with_sizes({cut, 9 - cut}, 1)}),
+                        sliceAndCat({whole}, plan)));
   }
 }
 
@@ -103,13 +121,15 @@ TEST_P(Regroup, OddInputsTakeTheReferenceOrRaise) {
   const Tensors inputs{at::randn({4, 3}), at::randint(9, {4, 2}, at::kLong)};
   const ColumnPlan plan = planFor(inputs, {{{1, 0, 2}, {0, 1, 1}}});
   EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs}, /*fast=*/false), sliceAndCat(inputs, plan)));
-  EXPECT_ERROR(run(kRegroup, plan, {Tensors{inputs[0], inputs[0]}}), "source 1 has shape [4, 3], but needs 2 columns");
+  EXPECT_ERROR(run(kRegroup, plan, {Tensors{inputs[0], inputs[0]}}),
+               "source 1 has shape [4, 3], but needs 2 columns");
   EXPECT_ERROR(run(kRegroup, plan, {Tensors{inputs[0]}}), "the plan takes 2 inputs");
 }
 
 TEST_P(Regroup, SeesWhatASlowProducerWroteOnItsStream) {
   if (!isGpu()) GTEST_SKIP() << "only a GPU has streams";
-  const c10::StreamGuard onSideStream(c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device()));
+  const c10::StreamGuard onSideStream(
+      c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device()));
   const ColumnPlan plan{{{.width = 4096}}, {{{0, 2048, 2048}, {0, 0, 2048}}}};
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("recfuse::regroup", "");
   for (int round = 0; round < 2; ++round) {
@@ -136,9 +156,11 @@ TEST(RegroupIndexing, LastRowOfAHugeMatrix) {
 
   output[-1].zero_();
   std::vector<CopyRun> units;
-  for (int32_t column = 0; column < 2 * kHalf; column += 8) units.push_back({0, (column + kHalf) % (2 * kHalf), 0, column, 8});
+  for (int32_t column = 0; column < 2 * kHalf; column += 8)
+    units.push_back({0, (column + kHalf) % (2 * kHalf), 0, column, 8});
   const cuda::RegroupKernel kernel{units.data(), std::ssize(units), kRows, {from}, {to}};
-  for (int64_t item = kernel.workItems() - kernel.unitCount; item < kernel.workItems(); ++item) kernel.run<LoggedMemory>(item);
+  for (int64_t item = kernel.workItems() - kernel.unitCount; item < kernel.workItems(); ++item)
+    kernel.run<LoggedMemory>(item);
   EXPECT_TRUE(output[-1].equal(input[-1].roll(kHalf)));
 }
 

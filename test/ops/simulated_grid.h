@@ -22,7 +22,9 @@ struct LoggedMemory {
     *reinterpret_cast<T*>(to) = value;
     stores().emplace_back(to, sizeof(T));
   }
-  static void fail(const char* what, int64_t number) { TORCH_CHECK(false, "device assert: ", what, " ", number); }
+  static void fail(const char* what, int64_t number) {
+    TORCH_CHECK(false, "device assert: ", what, " ", number);
+  }
 
   // Since the log was cleared.
   static bool wroteEachByteOnce(const at::Tensor& tensor) {
@@ -46,9 +48,15 @@ class SimulatedGrid final : public cuda::Grid {
     return count;
   }
 
-  void launch(c10::Device /*device*/, const cuda::RegroupKernel& kernel) const override { runAll(kernel); }
-  void launch(c10::Device /*device*/, const cuda::GatherKernel& kernel) const override { runAll(kernel); }
-  void launch(c10::Device /*device*/, const cuda::PoolKernel& kernel) const override { runAll(kernel); }
+  void launch(c10::Device /*device*/, const cuda::RegroupKernel& kernel) const override {
+    runAll(kernel);
+  }
+  void launch(c10::Device /*device*/, const cuda::GatherKernel& kernel) const override {
+    runAll(kernel);
+  }
+  void launch(c10::Device /*device*/, const cuda::PoolKernel& kernel) const override {
+    runAll(kernel);
+  }
 
   // std::inclusive_scan stands in for CUB, here and below.
   void launch(c10::Device /*device*/, const cuda::ScanKernel& kernel) const override {
@@ -62,7 +70,8 @@ class SimulatedGrid final : public cuda::Grid {
         for (int64_t thread = 0; thread < cuda::kBlockThreads; ++thread) {
           uint64_t items[ScanKernel::kItemsPerThread];
           ScanKernel::loadTile(row, tile, thread, items);
-          std::inclusive_scan(std::begin(items), std::end(items), std::begin(items), std::plus(), sum);
+          std::inclusive_scan(std::begin(items), std::end(items), std::begin(items), std::plus(),
+                              sum);
           sum = items[ScanKernel::kItemsPerThread - 1];
           ScanKernel::storeTile<LoggedMemory>(row, tile, thread, items, carry);
         }
@@ -74,7 +83,8 @@ class SimulatedGrid final : public cuda::Grid {
   void launch(c10::Device /*device*/, const cuda::ScanRow& longRow) const override {
     ++launches();
     uint64_t sum = 0;
-    for (int64_t i = 0; i < longRow.outputLength(); ++i) longRow.storeSum<LoggedMemory>(i, sum += longRow.item(i));
+    for (int64_t i = 0; i < longRow.outputLength(); ++i)
+      longRow.storeSum<LoggedMemory>(i, sum += longRow.item(i));
   }
 
   bool isCapturing(c10::Device /*device*/) const override { return false; }
@@ -85,7 +95,8 @@ class SimulatedGrid final : public cuda::Grid {
     const int64_t blocks = cuda::blocksFor(kernel.workItems(), maxBlocks_);
     launches() += blocks > 0 ? 1 : 0;
     for (int64_t block = 0; block < blocks; ++block) {
-      for (int64_t thread = 0; thread < cuda::kBlockThreads; ++thread) cuda::runThread<LoggedMemory>(kernel, blocks, block, thread);
+      for (int64_t thread = 0; thread < cuda::kBlockThreads; ++thread)
+        cuda::runThread<LoggedMemory>(kernel, blocks, block, thread);
     }
   }
 

@@ -31,7 +31,8 @@ torch::jit::Module twoTowers() {
 
 Request requestOf(int64_t batch, c10::ScalarType dtype = at::kFloat) {
   const at::Tensor lengths = at::randint(4, {batch}, at::kLong);
-  return {lengths, at::randint(kRows, {lengths.sum().item<int64_t>()}, at::kLong), at::randn({batch, 6}).to(dtype)};
+  return {lengths, at::randint(kRows, {lengths.sum().item<int64_t>()}, at::kLong),
+          at::randn({batch, 6}).to(dtype)};
 }
 
 int64_t residentBytes() {
@@ -44,7 +45,8 @@ TEST(Predictor, RewritesAndSaysWhichEngine) {
   const Predictor predictor(twoTowers());
   EXPECT_EQ(predictor.engine(), Engine::StaticRuntime);
   EXPECT_EQ(predictor.report().fastPath.at("recfuse::pooled_lookup_2"), 1);
-  EXPECT_EQ(Predictor(twoTowers(), {.engine = Engine::Interpreter}).engineNote(), "interpreter: as asked");
+  EXPECT_EQ(Predictor(twoTowers(), {.engine = Engine::Interpreter}).engineNote(),
+            "interpreter: as asked");
 }
 
 TEST(Predictor, FollowsAChangeOfDtype) {
@@ -93,7 +95,8 @@ TEST(OutVariants, RefuseATensorOffTheCpu) {
       %plan : str = prim::Constant[value="v1 1 0 0 -1 -1"]()
       %lengths : Tensor[] = prim::ListConstruct(%x)
       %offsets : Tensor = recfuse::offsets_1(%plan, %lengths)
-      return (%offsets))", graph.get());
+      return (%offsets))",
+                      graph.get());
   torch::jit::StaticModule planned(graph);
   try {
     planned({at::empty({3}, at::dtype(at::kLong).device(at::kMeta))}, {});
@@ -135,13 +138,15 @@ TEST(Predictor, UnderLoad) {
   };
   const auto serve = [&](int64_t count) {
     std::vector<std::future<void>> clients(kThreads);
-    for (size_t i = 0; i < clients.size(); ++i) clients[i] = std::async(std::launch::async, client, i * 50, count / kThreads);
+    for (size_t i = 0; i < clients.size(); ++i)
+      clients[i] = std::async(std::launch::async, client, i * 50, count / kThreads);
     for (auto& each : clients) each.get();
     return residentBytes();
   };
   const int64_t warm = serve(total / 10);
   const int64_t last = serve(total - total / 10);
-  std::cout << right << " right answers, " << refused << " refusals; resident MB " << (warm >> 20) << " then " << (last >> 20) << '\n';
+  std::cout << right << " right answers, " << refused << " refusals; resident MB " << (warm >> 20)
+            << " then " << (last >> 20) << '\n';
   EXPECT_EQ(right, total);
   EXPECT_EQ(refused, total / 50);
 #ifndef __SANITIZE_ADDRESS__  // which holds on to freed memory

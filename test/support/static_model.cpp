@@ -8,7 +8,8 @@ namespace {
 class StaticModel : public torch::CustomClassHolder {
  public:
   StaticModel(const c10::IValue& module, bool outVariants, bool optimizeMemory, bool manageOutputs)
-      : module_(module.toModule().clone(/*inplace=*/true), /*is_frozen=*/true, {outVariants, optimizeMemory, manageOutputs}) {}
+      : module_(module.toModule().clone(/*inplace=*/true), /*is_frozen=*/true,
+                {outVariants, optimizeMemory, manageOutputs}) {}
 
   c10::IValue run(const c10::IValue& arguments) {
     c10::IValue result = module_(arguments.toTupleRef().elements().vec(), {});
@@ -26,5 +27,7 @@ class StaticModel : public torch::CustomClassHolder {
 }  // namespace
 
 TORCH_LIBRARY(recfuse_testing, library) {
-  library.class_<StaticModel>("StaticModel").def(torch::init<c10::IValue, bool, bool, bool>()).def("run", &StaticModel::run);
+  library.class_<StaticModel>("StaticModel")
+      .def(torch::init<c10::IValue, bool, bool, bool>())
+      .def("run", &StaticModel::run);
 }

@@ -27,6 +27,7 @@ struct ColumnCopier::DeviceUnits {
 };
 
 ColumnCopier::ColumnCopier(const ColumnPlan& plan, size_t firstSource) {
+  std::vector<int64_t> columnsRead(plan.sources.size());
   for (size_t destination = 0; destination < plan.outputs.size(); ++destination) {
     int64_t column = 0;
     for (const ColumnRun& run : plan.outputs[destination]) {
@@ -34,6 +35,9 @@ ColumnCopier::ColumnCopier(const ColumnPlan& plan, size_t firstSource) {
         runs_.push_back({static_cast<int32_t>(run.source - firstSource),
                          static_cast<int32_t>(run.column), static_cast<int32_t>(destination),
                          static_cast<int32_t>(column), static_cast<int32_t>(run.width)});
+        aheadColumns_.push_back(
+            static_cast<int32_t>(columnsRead[run.source] % plan.sources[run.source].width));
+        columnsRead[run.source] += run.width;
         columns_ += run.width;
       }
       column += run.width;
@@ -49,7 +53,8 @@ void ColumnCopier::copy(c10::ArrayRef<Matrix> inputs, c10::ArrayRef<Matrix> outp
   if (grid == nullptr) {
     const auto copyColumns = cpu::simd().copyColumns;
     cpu::parallelOver(rows, rows * columns_ * elementSize, [&](int64_t begin, int64_t end) {
-      copyColumns(runs_.data(), runs_.size(), inputs.data(), outputs.data(), begin, end);
+      copyColumns(runs_.data(), aheadColumns_.data(), runs_.size(), inputs.data(), outputs.data(),
+                  begin, end);
     });
     return;
   }

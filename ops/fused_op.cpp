@@ -3,14 +3,32 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/empty.h>
+#include <sys/mman.h>
 
 namespace recfuse {
+namespace {
+
+// malloc often maps a block this large afresh, and faulting its pages in one by one takes
+// several times as long as filling them.
+at::Tensor emptyOnCpu(c10::IntArrayRef sizes, c10::ScalarType dtype) {
+  constexpr size_t kFreshlyMapped = size_t{8} << 20;
+  constexpr size_t kHugePage = size_t{2} << 20;
+  at::Tensor tensor = at::detail::empty_cpu(sizes, dtype);
+  void* start = tensor.mutable_data_ptr();
+  size_t bytes = tensor.nbytes();
+  if (bytes >= kFreshlyMapped && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  return tensor;
+}
+
+}  // namespace
 
 const at::Tensor& Outputs::make(size_t slot, c10::IntArrayRef sizes, c10::ScalarType dtype,
                                 c10::Device device) {
   c10::IValue& value = slots_[slot];
   if (!value.isTensor()) {
-    value = device.is_cpu() ? at::Tensor(at::detail::empty_cpu(sizes, dtype))
+    value = device.is_cpu() ? emptyOnCpu(sizes, dtype)
                             : at::empty(sizes, at::dtype(dtype).device(device));
     return value.toTensor();
   }

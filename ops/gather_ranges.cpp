@@ -9,6 +9,54 @@
 namespace recfuse {
 namespace {
 
+// The number of values, or -1 if a range lies outside the `size` that there are.
+template <class Index, class Length>
+int64_t sumRanges(const Index* pair, int64_t rows, int64_t perRow, int64_t maxLength, int64_t size,
+                  Length* sums) {
+  // Unsigned, so that bad ranges may wrap. Each bad one sets the top bit.
+  uint64_t total = 0;
+  uint64_t signs = 0;
+  const auto clip = [&](const Index* range) {
+    const auto start = static_cast<uint64_t>(int64_t{range[0]});
+    const auto length = static_cast<uint64_t>(std::min<int64_t>(range[1], maxLength));
+    signs |= start | length | (start + length) | (static_cast<uint64_t>(size) - (start + length));
+    total += length;
+    return length;
+  };
+  if (perRow == 1) {
+    for (int64_t row = 0; row < rows; ++row) sums[row] = static_cast<Length>(clip(pair + 2 * row));
+  }
+  for (int64_t row = 0; perRow != 1 && row < rows; ++row) {
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < perRow; ++i, pair += 2) sum += clip(pair);
+    sums[row] = static_cast<Length>(sum);
+  }
+  return signs >> 63 == 0 ? static_cast<int64_t>(total) : -1;
+}
+
+template <class Index>
+void copyRanges(const Index* pair, int64_t count, int64_t maxLength, const at::Tensor& data,
+                const at::Tensor& values) {
+  constexpr int64_t kBlock = 64;
+  const int64_t elementSize = data.element_size();
+  const char* from = bytesOf(data);
+  char* to = bytesOf(values);
+  const int64_t lastBlockFrom = data.numel() * elementSize - kBlock;
+  const int64_t lastBlockTo = values.numel() * elementSize - kBlock;
+  for (int64_t i = 0, written = 0; i < count; ++i, pair += 2) {
+    const int64_t start = pair[0] * elementSize;
+    const int64_t bytes = std::min<int64_t>(pair[1], maxLength) * elementSize;
+    // Ranges are short and uneven. A fixed size needs no branch, and the next range overwrites the
+    // excess.
+    if (bytes <= kBlock && start <= lastBlockFrom && written <= lastBlockTo) [[likely]] {
+      std::memcpy(to + written, from + start, kBlock);
+    } else {
+      std::copy_n(from + start, bytes, to + written);
+    }
+    written += bytes;
+  }
+}
+
 class RangesKernel final : public FusedKernel {
  public:
   explicit RangesKernel(RangesPlan plan) : plan_(plan) {}
@@ -61,33 +109,14 @@ class RangesKernel final : public FusedKernel {
  private:
   static void gatherOnCpu(const at::Tensor& data, const at::Tensor& ranges, int64_t maxLength,
                           const at::Tensor& lengths, Outputs& outputs) {
-    const int64_t size = data.numel();
-    int64_t total = 0;
-    withTyped(integersOf(lengths), [&]<class Length>(Length* sums) {
-      std::fill_n(sums, lengths.numel(), Length{0});
-      forEachRange(ranges, maxLength, [&](int64_t row, int64_t start, int64_t length) {
-        checkRange(start, length, size);
-        sums[row] += static_cast<Length>(length);
-        total += length;
+    withTyped(integersOf(ranges), [&](const auto* pairs) {
+      const int64_t total = withTyped(integersOf(lengths), [&](auto* sums) {
+        return sumRanges(pairs, ranges.size(0), ranges.size(1), maxLength, data.numel(), sums);
       });
-    });
-    const int64_t elementSize = data.element_size();
-    const char* from = bytesOf(data);
-    const char* fromEnd = from + size * elementSize;
-    char* to = bytesOf(outputs.make(0, {total}, data.scalar_type(), c10::kCPU));
-    const char* toEnd = to + total * elementSize;
-    forEachRange(ranges, maxLength, [&](int64_t, int64_t start, int64_t length) {
-      // Ranges are short and uneven. A fixed size needs no branch, and the next range overwrites
-      // the excess.
-      constexpr int64_t kBlock = 64;
-      const char* first = from + start * elementSize;
-      const int64_t bytes = length * elementSize;
-      if (bytes <= kBlock && fromEnd - first >= kBlock && toEnd - to >= kBlock) {
-        std::memcpy(to, first, kBlock);
-      } else {
-        std::copy_n(first, bytes, to);
-      }
-      to += bytes;
+      // Some range is bad, and this names it.
+      if (total < 0) gatherRangesReference(data, clipRangesReference(ranges, maxLength));
+      copyRanges(pairs, ranges.numel() / 2, maxLength, data,
+                 outputs.make(0, {total}, data.scalar_type(), c10::kCPU));
     });
   }
 

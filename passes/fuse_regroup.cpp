@@ -99,19 +99,24 @@ class RegroupFuser {
            });
   }
 
+  bool canRunAt(const Regrouping& regrouping, Node* place) const {
+    const auto canWait = [&](const Value* result) {
+      return std::ranges::all_of(result->uses(), [&](const jit::Use& use) {
+        return use.user->isAfter(place) && !isAbsorbed(use.user);
+      });
+    };
+    return canReadAt(regrouping, place) &&
+           (place->isBefore(regrouping.anchor) || std::ranges::all_of(regrouping.results, canWait));
+  }
+
   // The two share a source, so all their sources must have the same rows in any case.
   bool merge(Regrouping& first, const Regrouping& second) {
     if (first.fbgemmRules || second.fbgemmRules ||
         first.results.size() + second.results.size() > kMaxFixedOutputs)
       return false;
-    const bool firstCanWait = std::ranges::all_of(first.results, [&](const Value* result) {
-      return std::ranges::all_of(result->uses(), [&](const jit::Use& use) {
-        return use.user->isAfter(second.anchor) && !isAbsorbed(use.user);
-      });
-    });
     Regrouping merged = first;
-    if (!canReadAt(second, first.anchor)) {
-      if (!firstCanWait || !canReadAt(first, second.anchor)) return false;
+    if (!canRunAt(second, first.anchor)) {
+      if (!canRunAt(first, second.anchor)) return false;
       merged.anchor = second.anchor;
     }
     std::vector<size_t> indices;

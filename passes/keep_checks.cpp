@@ -34,9 +34,7 @@ bool holdsLoop(Node* node) {
 void keepLoopInPlace(Node* node, Graph& graph) {
   std::vector<Value*> used;
   std::ranges::copy_if(node->outputs(), std::back_inserter(used), &Value::hasUses);
-  if (used.size() != 1 || used[0]->uses().size() != 1 ||
-      used[0]->uses()[0].user->inputs().size() == 1)
-    return;
+  if (used.size() != 1 || used[0]->uses().size() != 1) return;
   // Printing a tuple or an object would be slow, and any check keeps the two apart.
   const TypePtr& type = used[0]->type();
   const bool hasSize = type->containedTypes().empty() || type->kind() == c10::TypeKind::ListType ||
@@ -49,8 +47,10 @@ void keepLoopInPlace(Node* node, Graph& graph) {
 void keepChecks(Graph& graph) {
   for (Node* node : allNodes(graph.block())) {
     if (holdsLoop(node)) keepLoopInPlace(node, graph);
-    // What removeDeadCode() left unused may raise, and torch would drop it.
-    if (!node->hasUses() && !node->outputs().empty() && node->blocks().empty() && !hasEffect(node))
+    if (node->hasUses() || node->outputs().empty() || !node->blocks().empty()) continue;
+    // What removeDeadCode() left unused may raise, and torch would drop it. So it would a write to
+    // a tensor that it wrongly takes for unused, as after a loop of no trips.
+    if (!hasEffect(node) || (node->kind().is_aten() && isTensor(node->output(0))))
       pin(node->output(0), node);
   }
 }

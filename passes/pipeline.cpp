@@ -167,6 +167,7 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
       Aliases aliases(graph);
       PassContext context{graph, facts, aliases, remarks, state, constants};
       pass.run(context);
+      facts.forgetDtypes();
       removeDeadCode(graph, facts);
       if (size <= kMaxLintedNodes) graph.lint();
     }

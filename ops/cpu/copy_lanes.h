@@ -17,18 +17,24 @@ struct Strip {
   int64_t fromStride;
   int64_t toStride;
   int64_t rows;
+  int64_t ahead;  // from each address read to the one to prefetch
 };
 
 // Needs bytes >= Step. The last move overlaps its neighbour, so that no tail is left.
 template <int Step>
 RECFUSE_INLINE void copyInSteps(Strip strip, int64_t bytes) {
-  using Block = Vector<char, Step>;
+  using Block = Vector<char, (Step < kVectorBytes ? Step : kVectorBytes)>;
   const int64_t last = bytes - Step;
   for (int64_t row = 0; row < strip.rows; ++row) {
     const char* from = strip.from + row * strip.fromStride;
     char* to = strip.to + row * strip.toStride;
-    for (int64_t at = 0; at < last; at += Step) store(to + at, load<Block>(from + at));
-    store(to + last, load<Block>(from + last));
+    const auto move = [&](int64_t at) {
+      __builtin_prefetch(from + at + strip.ahead);
+      for (int part = 0; part < Step; part += sizeof(Block))
+        store(to + at + part, load<Block>(from + at + part));
+    };
+    for (int64_t at = 0; at < last; at += Step) move(at);
+    move(last);
   }
 }
 
@@ -56,8 +62,9 @@ void convertStrip(Strip strip, int64_t width) {
   }
 }
 
-inline void copyColumns(const CopyRun* runs, size_t runCount, const Matrix* inputs,
-                        const Matrix* outputs, int64_t firstRow, int64_t endRow) {
+inline void copyColumns(const CopyRun* runs, const int32_t* aheadColumns, size_t runCount,
+                        const Matrix* inputs, const Matrix* outputs, int64_t firstRow,
+                        int64_t endRow) {
   for (int64_t row = firstRow; row < endRow; row += kRowTile) {
     const int64_t rows = endRow - row < kRowTile ? endRow - row : kRowTile;
     for (size_t i = 0; i < runCount; ++i) {
@@ -67,7 +74,10 @@ inline void copyColumns(const CopyRun* runs, size_t runCount, const Matrix* inpu
       const Strip strip{
           in.data + row * in.rowStride + int64_t{run.sourceColumn} * in.elementSize,
           out.data + row * out.rowStride + int64_t{run.destinationColumn} * out.elementSize,
-          in.rowStride, out.rowStride, rows};
+          in.rowStride,
+          out.rowStride,
+          rows,
+          kRowTile * in.rowStride + int64_t{aheadColumns[i] - run.sourceColumn} * in.elementSize};
       if (in.type == out.type) {
         copyStrip(strip, int64_t{run.width} * out.elementSize);
         continue;

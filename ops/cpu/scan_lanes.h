@@ -19,11 +19,30 @@ RECFUSE_INLINE V pickLanes(V value, std::integer_sequence<int, Lane...> /*lanes*
 #endif
 }
 
+template <class To, class From>
+RECFUSE_INLINE To widen(From items) {
+#ifdef __AVX2__
+  // GCC would do this in two halves.
+  if constexpr (sizeof(From) == 16 && sizeof(To) == 32)
+    return __builtin_bit_cast(To, _mm256_cvtepi32_epi64(__builtin_bit_cast(__m128i, items)));
+#endif
+  return __builtin_convertvector(items, To);
+}
+
 // Each step adds the last lane of every even block to the block after it.
 template <int N, int Block = 1, class V>
 RECFUSE_INLINE V scanLanes(V value) {
   if constexpr (Block >= N) {
     return value;
+#ifdef __AVX2__
+  } else if constexpr (sizeof(V) == 32 && N == 4) {
+    // The same two steps, with shuffles that are cheaper than those that GCC picks.
+    const auto lanes = __builtin_bit_cast(__m256i, value);
+    const __m256i pairs = _mm256_add_epi64(lanes, _mm256_slli_si256(lanes, 8));
+    const __m256i tops = _mm256_unpackhi_epi64(pairs, pairs);
+    return __builtin_bit_cast(V,
+                              _mm256_add_epi64(pairs, _mm256_permute2x128_si256(tops, tops, 0x08)));
+#endif
   } else {
     constexpr auto kPick = [](int lane) { return lane & Block ? lane / Block * Block - 1 : -1; };
     return scanLanes<N, Block * 2>(value +
@@ -40,9 +59,7 @@ void scanInclusive(const char* from, char* to, int64_t count) {
   int64_t i = 0;
   for (; i + N <= count; i += N) {
     const auto items = load<Vector<In, N>>(from + i * sizeof(In));
-    Sums sums;
-    for (int lane = 0; lane < N; ++lane) sums[lane] = static_cast<Sum>(items[lane]);
-    sums = scanLanes<N>(sums);
+    const Sums sums = scanLanes<N>(widen<Sums>(items));
     const auto totals = __builtin_bit_cast(Vector<Signed, N>, sums + carry);
     store(to + i * sizeof(Out), __builtin_convertvector(totals, Vector<Out, N>));
     carry += pickLanes<[](int) { return N - 1; }>(sums, std::make_integer_sequence<int, N>{});

@@ -26,12 +26,27 @@ void forEachMutable(Value* value, const std::function<void(Value*)>& visit) {
   for (Value* element : value->node()->inputs()) forEachMutable(element, visit);
 }
 
+// As allNodes() orders them. Node::isBefore() leaves the two branches of an `if` unordered.
+bool precedes(Node* a, Node* b) {
+  const Block* blockOfA = nullptr;
+  while (a->owningBlock() != b->owningBlock()) {
+    if (a->blocksFromGraphBlock() < b->blocksFromGraphBlock()) {
+      b = b->owningBlock()->owningNode();
+    } else {
+      blockOfA = a->owningBlock();
+      a = a->owningBlock()->owningNode();
+    }
+  }
+  // They are in two blocks of one node, or `a` is that node itself.
+  return a != b ? a->isBefore(b) : blockOfA == nullptr || blockOfA == a->blocks()[0];
+}
+
 // `nodes` are in graph order.
 bool anyBetween(const std::vector<Node*>& nodes, Node* a, Node* b) {
   if (b->isBefore(a)) std::swap(a, b);
   const auto next = std::ranges::partition_point(
-      nodes, [&](const Node* node) { return node == a || node->isBefore(a); });
-  return next != nodes.end() && *next != b && (*next)->isBefore(b);
+      nodes, [&](Node* node) { return node == a || precedes(node, a); });
+  return next != nodes.end() && *next != b && precedes(*next, b);
 }
 
 }  // namespace

@@ -69,6 +69,8 @@ class Facts {
   // From now on, nothing is known of the shape of these values, given by their unique().
   void ignoreShapes(std::unordered_set<size_t> values);
 
+  // What is remembered of dtypes points at values, so call this once some have been replaced.
+  void forgetDtypes() { dtypes_.clear(); }
   std::optional<c10::ScalarType> knownDtype(Value* tensor);
   std::optional<c10::ScalarType> settledDtype(Value* tensor);
   // `dtypes` must be closed under promotion.

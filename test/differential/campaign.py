@@ -14,11 +14,11 @@ from copy import deepcopy
 
 import fbgemm_gpu  # noqa: F401
 import torch
-from support.answers import assert_equal, assert_same_outcome, run
 
 import recfuse
 from differential.host import compile_program, make_request, odd_requests
 from differential.programs import Program
+from support.answers import assert_equal, assert_same_outcome, run
 
 BATCH = 100
 # enable_out_variant, optimize_memory, manage_output_tensors
@@ -72,7 +72,7 @@ def check(seed):
     # optimizations only take time here.
     torch._C._jit_pass_inline(original.graph)
     torch._C._jit_pass_constant_propagation_immutable_types(original.graph)
-    torch._C._jit_pass_dce(original.graph)
+    torch._C._jit_pass_dce_graph(original.graph)
     with torch.jit.optimized_execution(False):
         expected = [deepcopy(run(original, request)) for request in requests]
     # Without an op of ours, Static Runtime cannot call the counter.

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.autograd.profiler import record_function  # noqa: F401 - for the programs
 
 ROWS = 10
-SIGNATURE = "def forward(self, r: Dict[str, Tensor], n: int, keys: List[List[str]]) -> List[Tensor]:"
+SIGNATURE = (
+    "def forward(self, r: Dict[str, Tensor], n: int, keys: List[List[str]]) -> List[Tensor]:"
+)
 
 
 @torch.jit.script
@@ -42,13 +44,18 @@ class Host(nn.Module):
 
 
 def compile_program(source):
-    module = torch.jit._recursive.create_script_module(Host().eval(), lambda _: [], share_types=False)
+    module = torch.jit._recursive.create_script_module(
+        Host().eval(), lambda _: [], share_types=False
+    )
     module.define(source)
     return module
 
 
 def make_request(batch, floats=torch.float32, ints=torch.int32):
-    request = {name: (torch.randn(rows, width) * 4).to(floats) for name, rows, width in (("a", batch, 6), ("b", batch, 4), ("u", 1, 3))}
+    request = {
+        name: (torch.randn(rows, width) * 4).to(floats)
+        for name, rows, width in (("a", batch, 6), ("b", batch, 4), ("u", 1, 3))
+    }
     for name, bags in (("0", batch), ("1", batch), ("packed", 3 * batch)):
         lengths = torch.randint(0, 4, (bags,), dtype=ints)
         request[f"l{name}"] = lengths
@@ -79,7 +86,11 @@ def odd_requests(rng: random.Random, needs_valid_shapes):
         lambda: (make_request(2)[0], rng.choice([0, 1, 5]), [["q", "p"], ["s"]]),
         lambda: edited(3, b=lambda r: r["b"].half()),
         lambda: edited(3, a=lambda r: r["a"].long(), b=lambda r: r["b"].bfloat16()),
-        lambda: edited(3, a=lambda r: r["a"].t().contiguous().t(), l0=lambda r: r["l0"].repeat_interleave(2)[::2]),
+        lambda: edited(
+            3,
+            a=lambda r: r["a"].t().contiguous().t(),
+            l0=lambda r: r["l0"].repeat_interleave(2)[::2],
+        ),
         lambda: edited(3, b=lambda r: r["a"][:, 1:5]),
         lambda: edited(3, extra=lambda r: r["a"] + 1),
         lambda: edited(3, **{rng.choice(["a", "b", "l0", "v1", "u"]): lambda r: None}),

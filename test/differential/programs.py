@@ -70,27 +70,66 @@ class Program:
         self.matrices, self.lengths, self.lists, self.boxes = scope
 
     def statements(self, count):
-        patterns = [self.scans, self.regroup, self.regroup, self.permute_pooled, self.regroup_by_keys, self.lookups, self.packed_lookups,
-                    self.embeddings, self.permute_jagged, self.ranges, self.regroup_by_keys, self.regroup_by_keys, self.embeddings, self.dict_reads]
-        hazards = [self.write_in_place, self.change_state, self.containers, self.containers, self.objects, self.count_calls, self.repeat]
-        control = [self.branch, self.branch, self.loop, self.loop, self.leave, self.profile] if self.depth < 4 else []
+        patterns = [
+            self.scans,
+            self.regroup,
+            self.regroup,
+            self.permute_pooled,
+            self.regroup_by_keys,
+            self.lookups,
+            self.packed_lookups,
+            self.embeddings,
+            self.permute_jagged,
+            self.ranges,
+            self.regroup_by_keys,
+            self.regroup_by_keys,
+            self.embeddings,
+            self.dict_reads,
+        ]
+        hazards = [
+            self.write_in_place,
+            self.change_state,
+            self.containers,
+            self.containers,
+            self.objects,
+            self.count_calls,
+            self.repeat,
+        ]
+        control = (
+            [self.branch, self.branch, self.loop, self.loop, self.leave, self.profile]
+            if self.depth < 4
+            else []
+        )
         for _ in range(count):
             self.pick(*patterns, *hazards, *control)()
 
     # The patterns.
 
     def cast(self, name):
-        return self.pick(name, f"{name}.long()", f"{name}.to(torch.int32)", f"{name}.to(torch.int64, copy=True)")
+        return self.pick(
+            name, f"{name}.long()", f"{name}.to(torch.int32)", f"{name}.to(torch.int64, copy=True)"
+        )
 
     def scan(self, lengths, complete=None):
         x = self.let(self.cast(lengths))
         if self.chance(0.3):
             self.lengths.append(x)
         self.maybe_disturb()
-        full = [f"{FBGEMM}.asynchronous_complete_cumsum({x})", f"torch.ops.fb.lengths_to_offsets({x}, True)",
-                f"torch.cat([{x}.new_zeros([1]), {x}.cumsum(0)])", f"torch.constant_pad_nd({x}.cumsum(0).int(), [1, 0])"]
-        starts = [f"{FBGEMM}.asynchronous_exclusive_cumsum({x})", f"{x}.cumsum(0) - {x}", f"torch.ops.fb.lengths_to_offsets({x}, False)"]
-        others = [f"{FBGEMM}.asynchronous_inclusive_cumsum({x})", f"torch.cat([{x}.new_zeros([1]), {x}.cumsum(0)[:-1]])"]
+        full = [
+            f"{FBGEMM}.asynchronous_complete_cumsum({x})",
+            f"torch.ops.fb.lengths_to_offsets({x}, True)",
+            f"torch.cat([{x}.new_zeros([1]), {x}.cumsum(0)])",
+            f"torch.constant_pad_nd({x}.cumsum(0).int(), [1, 0])",
+        ]
+        starts = [
+            f"{FBGEMM}.asynchronous_exclusive_cumsum({x})",
+            f"{x}.cumsum(0) - {x}",
+            f"torch.ops.fb.lengths_to_offsets({x}, False)",
+        ]
+        others = [
+            f"{FBGEMM}.asynchronous_inclusive_cumsum({x})",
+            f"torch.cat([{x}.new_zeros([1]), {x}.cumsum(0)[:-1]])",
+        ]
         choices = full + starts + others if complete is None else full if complete else starts
         return self.let(self.cast(f"({self.pick(*choices)})"))
 
@@ -108,13 +147,18 @@ class Program:
         end = self.rng.randint(start + 1, width)
         if self.chance(0.1):
             rows = f"{name}.size(0)"
-            return [(self.let(self.pick(f'r["u"].tile({rows}, 1)', f'r["u"].expand({rows}, -1)')), 3)]
+            return [
+                (self.let(self.pick(f'r["u"].tile({rows}, 1)', f'r["u"].expand({rows}, -1)')), 3)
+            ]
         if self.chance(0.5):
             widths = self.cut(width)
             parts = self.let(f"{name}.split({widths}, {self.pick(1, -1)})")
             return [(f"{parts}[{i}]", each) for i, each in enumerate(widths)]
         window = self.pick(f"{name}[:, {start}:{end}]", f"{name}.narrow(1, {start}, {end - start})")
-        return [(self.let(window + self.pick("", "", ".half()", ".float()")), end - start), (name, width)]
+        return [
+            (self.let(window + self.pick("", "", ".half()", ".float()")), end - start),
+            (name, width),
+        ]
 
     def split_or_offer(self, expression, width):
         if self.chance(0.5):
@@ -133,25 +177,35 @@ class Program:
     def regroup(self):
         pieces = self.pieces() + (self.pieces() if self.chance(0.7) else [])
         for _ in range(self.pick(1, 1, 2)):
-            self.cat(pieces if self.chance(0.3) else self.rng.choices(pieces, k=self.rng.randint(1, 4)))
+            self.cat(
+                pieces if self.chance(0.3) else self.rng.choices(pieces, k=self.rng.randint(1, 4))
+            )
 
     def permute_pooled(self):
         (first, left), (second, right) = self.matrix(), self.matrix()
         joined = self.let(f"torch.cat([{first}, {second}], 1)")
         widths = self.cut(left + right)
         duplicates = self.chance(0.3)
-        order = self.rng.choices(range(len(widths)), k=3) if duplicates else self.rng.sample(range(len(widths)), len(widths))
+        order = (
+            self.rng.choices(range(len(widths)), k=3)
+            if duplicates
+            else self.rng.sample(range(len(widths)), len(widths))
+        )
         tables = f"torch.tensor({[0, *accumulate(widths)]}), torch.tensor({order})"
         self.maybe_disturb()
         op = "permute_duplicate_pooled_embs" if duplicates else "permute_pooled_embs"
         # An empty batch comes back in its old width.
         self.needs_valid_shapes = True
-        self.split_or_offer(f"{FBGEMM}.{op}({joined}, {tables}, {tables})", sum(widths[i] for i in order))
+        self.split_or_offer(
+            f"{FBGEMM}.{op}({joined}, {tables}, {tables})", sum(widths[i] for i in order)
+        )
 
     def regroup_by_keys(self):
         self.needs_valid_shapes = True
         keys = self.pick("keys", "keys", '[["p", "q"], ["s"]]')
-        parts = self.let(f'{FBGEMM}.regroup_keyed_tensor([r["a"], r["b"]], {keys}, [[3, 3], [4]], [["s", "p"], ["q", "p"]])')
+        parts = self.let(
+            f'{FBGEMM}.regroup_keyed_tensor([r["a"], r["b"]], {keys}, [[3, 3], [4]], [["s", "p"], ["q", "p"]])'
+        )
         self.offer(f"{parts}[0]", 7)
         self.offer(f"{parts}[1]", 6)
 
@@ -166,19 +220,25 @@ class Program:
         for key in self.pick("01", "10", "001"):
             last = self.chance(0.5)
             weights = 'r["w0"]' if key == "0" and self.chance(0.3) else "None"
-            features.append(self.bag(f'r["v{key}"]', self.scan(f'r["l{key}"]', last), last, weights))
+            features.append(
+                self.bag(f'r["v{key}"]', self.scan(f'r["l{key}"]', last), last, weights)
+            )
         self.cat(features + (self.pieces() if self.chance(0.3) else []))
 
     def packed_lookups(self):
         lengths = self.let('r["lpacked"].view(3, r["lpacked"].numel() // 3)')
-        ids = self.let(f'r["vpacked"].split(torch.jit.annotate(List[int], {lengths}.sum([1]).tolist()))')
+        ids = self.let(
+            f'r["vpacked"].split(torch.jit.annotate(List[int], {lengths}.sum([1]).tolist()))'
+        )
         self.maybe_disturb()
         offsets = self.let(f"{FBGEMM}.asynchronous_complete_cumsum({lengths}).unbind()")
         keys = self.rng.choices(range(3), k=2)
         self.cat([self.bag(f"{ids}[{key}]", f"{offsets}[{key}]", True) for key in keys])
 
     def embeddings(self):
-        rows = [(self.let(f'torch.embedding(self.table4, r["id"]{shift})'), 4) for shift in ("", " + 1")]
+        rows = [
+            (self.let(f'torch.embedding(self.table4, r["id"]{shift})'), 4) for shift in ("", " + 1")
+        ]
         if self.chance(0.5):
             self.maybe_disturb()
             self.write(f"out.append(torch.stack([{rows[0][0]}, {rows[1][0]}], 1))")
@@ -188,13 +248,20 @@ class Program:
 
     def permute_jagged(self):
         self.needs_valid_shapes = True
-        cats = ('torch.cat([r["l0"], r["l1"], r["l0"]]).long()', 'torch.cat([r["v0"], r["v1"], r["v0"]])')
-        lengths, values = (self.let(each) for each in self.pick(('r["lpacked"]', 'r["vpacked"]'), cats))
+        cats = (
+            'torch.cat([r["l0"], r["l1"], r["l0"]]).long()',
+            'torch.cat([r["v0"], r["v1"], r["v0"]])',
+        )
+        lengths, values = (
+            self.let(each) for each in self.pick(('r["lpacked"]', 'r["vpacked"]'), cats)
+        )
         sums = self.let(f"torch.jit.annotate(List[int], {lengths}.view(3, -1).sum([1]).tolist())")
         hint = self.pick("None", f"{sums}[2] * 2 + {sums}[0] + {sums}[1]")
         if hint == "None":
             self.maybe_disturb()
-        result = self.let(f"{FBGEMM}.permute_2D_sparse_data(self.order, {lengths}.view(3, -1), {values}, None, {hint})")
+        result = self.let(
+            f"{FBGEMM}.permute_2D_sparse_data(self.order, {lengths}.view(3, -1), {values}, None, {hint})"
+        )
         flat = self.let(f"{result}[0].view(-1)")
         self.lengths.append(flat)
         self.write(f"out.extend([{result}[1], {self.scan(flat)}])")
@@ -208,7 +275,9 @@ class Program:
         self.write(f"out.extend([{result}[0], {self.pick(self.cast, self.scan)(lengths)}])")
 
     def dict_reads(self):
-        reads = [self.let(f'r["{key}"]') for key in self.rng.choices(["v0", "v1", "id", "data"], k=4)]
+        reads = [
+            self.let(f'r["{key}"]') for key in self.rng.choices(["v0", "v1", "id", "data"], k=4)
+        ]
         if self.chance(0.3):
             self.write('r["id"] = r["data"] + 1')
         self.write(f"out.append(torch.cat([{', '.join(reads)}]))")
@@ -218,14 +287,35 @@ class Program:
     def write_in_place(self):
         name, _ = self.matrix()
         # Lengths only shrink, and so still fit their ids.
-        self.write(self.pick(f"{name}.add_(1)", f"{name}[:, :1].neg_()", f"{name}.contiguous().mul_(2)", f"{name}.float().zero_()",
-                             f"{self.pick(*self.lengths[-3:])}.clamp_max_(1)", 'r["l0"].clamp_max_(1)', 'r["lpacked"].clamp_max_(1)',
-                             'r["v0"].remainder_(3)', 'r["vpacked"].remainder_(3)', 'r["id"].remainder_(2)', 'r["ranges"].clamp_max_(1)'))
+        self.write(
+            self.pick(
+                f"{name}.add_(1)",
+                f"{name}[:, :1].neg_()",
+                f"{name}.contiguous().mul_(2)",
+                f"{name}.float().zero_()",
+                f"{self.pick(*self.lengths[-3:])}.clamp_max_(1)",
+                'r["l0"].clamp_max_(1)',
+                'r["lpacked"].clamp_max_(1)',
+                'r["v0"].remainder_(3)',
+                'r["vpacked"].remainder_(3)',
+                'r["id"].remainder_(2)',
+                'r["ranges"].clamp_max_(1)',
+            )
+        )
 
     def change_state(self):
         self.changes_state = True
-        self.write(self.pick("self.calls += 1", "self.total.add_(1)", "self.history.append(self.calls)", "self.table4[1].add_(1)",
-                             f"self.kept = ({self.matrix()[0]} > 0).sum() + self.kept.sum()", "self.kept = self.head", "self.kept.mul_(2)"))
+        self.write(
+            self.pick(
+                "self.calls += 1",
+                "self.total.add_(1)",
+                "self.history.append(self.calls)",
+                "self.table4[1].add_(1)",
+                f"self.kept = ({self.matrix()[0]} > 0).sum() + self.kept.sum()",
+                "self.kept = self.head",
+                "self.kept.mul_(2)",
+            )
+        )
         self.write("out.append(self.head + self.kept.sum() + self.calls + len(self.history))")
 
     def count_calls(self):
@@ -242,7 +332,9 @@ class Program:
         self.write(f"out.append({total}.add_(({name} > 0).sum()))")
         if self.chance(0.3):
             fresh = self.let(f"{name} + 1")
-            self.write(f"out.append(torch.tensor([{fresh}.dim(), {fresh}.unsqueeze_(0).dim(), {fresh}.dim()]))")
+            self.write(
+                f"out.append(torch.tensor([{fresh}.dim(), {fresh}.unsqueeze_(0).dim(), {fresh}.dim()]))"
+            )
 
     def containers(self):
         name, width = self.matrix()
@@ -250,8 +342,16 @@ class Program:
             self.lists.append((self.let(f"[{name}, {name} + 1]"), width))
         items, width = self.pick(*self.lists)
         alias = self.let(self.pick(items, f"{items}.copy()", f"{items}[:]", f"{{1: {items}}}[1]"))
-        self.write(self.pick(f"{alias}.append({items}[0] * 2)", f"{alias}[0] = {items}[-1]", f"{alias}.reverse()", f"{alias}.insert(1, {alias}.pop())",
-                             f'r["b"] = r["b"] * len({alias})', 'r["extra"] = r["a"]'))
+        self.write(
+            self.pick(
+                f"{alias}.append({items}[0] * 2)",
+                f"{alias}[0] = {items}[-1]",
+                f"{alias}.reverse()",
+                f"{alias}.insert(1, {alias}.pop())",
+                f'r["b"] = r["b"] * len({alias})',
+                'r["extra"] = r["a"]',
+            )
+        )
         self.offer(f"{items}[{self.pick('0', '-1', 'n % 2')}] * len({items})", width)
 
     def objects(self):
@@ -259,17 +359,36 @@ class Program:
             name, width = self.matrix()
             self.boxes.append((self.let(f"Box({name})"), width))
         box, width = self.pick(*self.boxes)
-        self.write(self.pick(f"{box}.doubled()", f"{box}.widths.append(n)", f"{box}.values = {box}.values + 1", f"{box}.cached = None",
-                             f"{box}.widths = {self.pick(*self.boxes)[0]}.widths"))
+        self.write(
+            self.pick(
+                f"{box}.doubled()",
+                f"{box}.widths.append(n)",
+                f"{box}.values = {box}.values + 1",
+                f"{box}.cached = None",
+                f"{box}.widths = {self.pick(*self.boxes)[0]}.widths",
+            )
+        )
         self.offer(f"{box}.doubled() + sum({box}.widths)", width)
 
     # Control flow.
 
     def condition(self):
         name, width = self.matrix()
-        return self.pick(f"bool({name}.sum() > 0)", f"bool({name}.sum() > 0)", f"{name}.size(0) > 2", f"{name}.numel() == 0", f"{name}.dim() != 2",
-                         f"{name}.size(1) != {width}", f"{name}.dtype == torch.float16", '"extra" in r', "n > 2", 'keys[0][0] == "q"', "self.calls % 2 == 1",
-                         'r["l0"].dtype in [torch.int32, torch.int64]', f"{name}.is_cuda")
+        return self.pick(
+            f"bool({name}.sum() > 0)",
+            f"bool({name}.sum() > 0)",
+            f"{name}.size(0) > 2",
+            f"{name}.numel() == 0",
+            f"{name}.dim() != 2",
+            f"{name}.size(1) != {width}",
+            f"{name}.dtype == torch.float16",
+            '"extra" in r',
+            "n > 2",
+            'keys[0][0] == "q"',
+            "self.calls % 2 == 1",
+            'r["l0"].dtype in [torch.int32, torch.int64]',
+            f"{name}.is_cuda",
+        )
 
     def branch(self):
         name, width = self.matrix()
@@ -278,8 +397,15 @@ class Program:
         for header in (f"if {self.condition()}:", "else:"):
             with self.block(header):
                 self.statements(self.rng.randint(0, 2))
-                self.write(self.pick(f"{merged} = [{name} + 1]", f"{other} = {merged} = [{name} * 2]", f"{merged}[0] = -{name}",
-                                     f"{merged}, {other} = [{name} - 1], [{name} - 2]", "pass"))
+                self.write(
+                    self.pick(
+                        f"{merged} = [{name} + 1]",
+                        f"{other} = {merged} = [{name} * 2]",
+                        f"{merged}[0] = -{name}",
+                        f"{merged}, {other} = [{name} - 1], [{name} - 2]",
+                        "pass",
+                    )
+                )
         self.write(f"{other}[0] = {other}[0] * 3")
         self.offer(f"{merged}[0]", width)
 
@@ -287,7 +413,9 @@ class Program:
         name, width = self.matrix()
         carried = self.let(name)
         with self.block(f"for _ in range({self.pick('2', '3', 'n', 'n', f'{name}.size(0) % 3')}):"):
-            self.write(f"{carried} = {carried} + {self.pick(f'{name}.numel()', 'n * 2', 'n + 3', '6 // n')}")
+            self.write(
+                f"{carried} = {carried} + {self.pick(f'{name}.numel()', 'n * 2', 'n + 3', '6 // n')}"
+            )
             self.statements(self.rng.randint(0, 1))
             if self.chance(0.2):
                 with self.block(f"if {self.condition()}:"):

@@ -151,7 +151,8 @@ TEST(RegroupIndexing, LastRowOfAHugeMatrix) {
   const Matrix from = matrixOf(input);
   const Matrix to = matrixOf(output);
   const std::array<CopyRun, 2> runs{{{0, kHalf, 0, 0, kHalf}, {0, 0, 0, kHalf, kHalf}}};
-  cpu::simd().copyColumns(runs.data(), runs.size(), &from, &to, kRows - 1, kRows);
+  const std::array ahead{0, kHalf};
+  cpu::simd().copyColumns(runs.data(), ahead.data(), runs.size(), &from, &to, kRows - 1, kRows);
   EXPECT_TRUE(output[-1].equal(input[-1].roll(kHalf)));
 
   output[-1].zero_();

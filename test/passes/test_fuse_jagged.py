@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support.rewriting import jagged, rewrite
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
+
+from support.rewriting import jagged, rewrite
 
 KEYS = ["a", "b", "c", "d"]
 
@@ -27,7 +28,15 @@ class Weighted(Permute):
 
 def requests():
     lengths, values = jagged(12, dtype=torch.int32)
-    odd = [jagged(0), jagged(400), jagged(7), (lengths, values.half()), (lengths, values.double()), (lengths.float(), values), (lengths.view(4, 3), values)]
+    odd = [
+        jagged(0),
+        jagged(400),
+        jagged(7),
+        (lengths, values.half()),
+        (lengths, values.double()),
+        (lengths.float(), values),
+        (lengths.view(4, 3), values),
+    ]
     return [(lengths, values), jagged(4, dtype=torch.int32)], odd
 
 
@@ -36,11 +45,17 @@ def requests():
 def test_permute_is_one_node(order, guide):
     ops = rewrite(Permute(order), *requests(), guide=guide).ops
     assert ops["recfuse::permute_jagged_3"] == 1
-    assert not [kind for kind in ops if kind in ("prim::tolist", "prim::Loop", "aten::sum") or "fbgemm" in kind]
+    assert not [
+        kind
+        for kind in ops
+        if kind in ("prim::tolist", "prim::Loop", "aten::sum") or "fbgemm" in kind
+    ]
 
 
 def test_weights_move_with_their_values():
-    samples, unlike = ([(*each, torch.rand(each[1].shape)) for each in group] for group in requests())
+    samples, unlike = (
+        [(*each, torch.rand(each[1].shape)) for each in group] for group in requests()
+    )
     unlike += [(*samples[0][:2], samples[0][2].to(dtype)) for dtype in (torch.half, torch.bfloat16)]
     assert rewrite(Weighted([2, 2, 0]), samples, unlike).ops["recfuse::permute_jagged_4"] == 1
 
@@ -48,12 +63,16 @@ def test_weights_move_with_their_values():
 def test_variable_batch_per_key():
     class Variable(Permute):
         def forward(self, lengths: Tensor, values: Tensor, batches: list[list[int]]):
-            ids = KeyedJaggedTensor(self.keys, values, lengths=lengths, stride_per_key_per_rank=batches)
+            ids = KeyedJaggedTensor(
+                self.keys, values, lengths=lengths, stride_per_key_per_rank=batches
+            )
             result = ids.permute(self.order)
             return result.values(), result.lengths(), result.offsets(), result.stride_per_key()
 
     samples = [(*jagged(6), [[1], [3], [0], [2]]), (*jagged(9), [[4], [1], [2], [2]])]
-    result = rewrite(Variable([3, 1, 1, 0]), samples, [(*jagged(5), [[1, 1], [0, 1], [0, 0], [2, 0]])])
+    result = rewrite(
+        Variable([3, 1, 1, 0]), samples, [(*jagged(5), [[1, 1], [0, 1], [0, 0], [2, 0]])]
+    )
     assert not [kind for kind in result.ops if "permute_1D" in kind]
     assert sum(count for kind, count in result.ops.items() if "permute_jagged" in kind) == 2
 
@@ -68,7 +87,13 @@ def test_cat_before_a_permute_is_a_gather():
         lengths, values = zip(*(jagged(batch) for batch in batches), strict=True)
         return list(lengths), [values[0].to(dtype), *values[1:]]
 
-    unlike = [request(1, 2, 3), request(0, 0, 0), request(2, 2), request(3, 3, 3, dtype=torch.int32), request(1, 1, 2)]
+    unlike = [
+        request(1, 2, 3),
+        request(0, 0, 0),
+        request(2, 2),
+        request(3, 3, 3, dtype=torch.int32),
+        request(1, 1, 2),
+    ]
     ops = rewrite(model, [request(4, 4, 4)], unlike).ops
     assert (ops["recfuse::permute_jagged_2"], ops["aten::cat"]) == (1, 0)
 
@@ -77,7 +102,9 @@ def test_bounds_check_after_an_identity_permute_leaves_the_request_alone():
     def model(self, lengths: Tensor, values: Tensor):
         ids = KeyedJaggedTensor(["a", "b"], values, lengths=lengths).permute([0, 1])
         warning = torch.zeros(1, dtype=torch.int64)
-        torch.ops.fbgemm.bounds_check_indices(torch.tensor([3, 3]), ids.values(), ids.offsets(), 2, warning)
+        torch.ops.fbgemm.bounds_check_indices(
+            torch.tensor([3, 3]), ids.values(), ids.offsets(), 2, warning
+        )
         return ids.values()
 
     request = (torch.tensor([1, 2]), torch.tensor([7, 1, 9]))
@@ -101,7 +128,9 @@ def clip_gather_cast_scan(self, data: Tensor, ranges: Tensor):
 
 
 def clip_gather_cast(self, data: Tensor, ranges: Tensor):
-    values, lengths = torch.ops.fb.gather_ranges(data, torch.ops.fb.clip_ranges(ranges, data.size(0) // 9))
+    values, lengths = torch.ops.fb.gather_ranges(
+        data, torch.ops.fb.clip_ranges(ranges, data.size(0) // 9)
+    )
     return values, lengths.to(torch.int64)
 
 
@@ -116,8 +145,16 @@ RANGES = torch.tensor([[[0, 3], [7, 1]], [[29, 1], [4, 0]], [[10, 20], [3, 2]]],
 
 @pytest.mark.parametrize("model", [clip_gather_cast_scan, clip_gather_cast, gather_scan])
 def test_range_chain_is_one_node(model):
-    unlike = [(DATA.half(), RANGES.long()), (DATA, RANGES[:0]), (DATA, RANGES[:, :0]), (DATA[:20], RANGES), (DATA, -RANGES),
-              (DATA, RANGES.float()), (DATA, RANGES[0]), (DATA.repeat(2)[::2], RANGES.transpose(0, 1))]
+    unlike = [
+        (DATA.half(), RANGES.long()),
+        (DATA, RANGES[:0]),
+        (DATA, RANGES[:, :0]),
+        (DATA[:20], RANGES),
+        (DATA, -RANGES),
+        (DATA, RANGES.float()),
+        (DATA, RANGES[0]),
+        (DATA.repeat(2)[::2], RANGES.transpose(0, 1)),
+    ]
     result = rewrite(model, [(DATA, RANGES)], unlike)
     assert sum(count for kind, count in result.ops.items() if "recfuse::" in kind) == 1
     assert not [kind for kind in result.ops if kind.startswith("fb::") or kind == "aten::to"]

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support.rewriting import jagged, rewrite
 from torch import Tensor, nn
 
 import recfuse
+from support.rewriting import jagged, rewrite
 
 GUIDES = pytest.mark.parametrize("guide", [True, False], ids=["samples", "no samples"])
 WIDTHS = (3, 16, 37, 200)
@@ -12,7 +12,9 @@ WIDTHS = (3, 16, 37, 200)
 class Bags(nn.Module):
     def __init__(self, dtype=torch.float32, **options):
         super().__init__()
-        self.tables = nn.ModuleList(nn.EmbeddingBag(10, width, dtype=dtype, **options) for width in WIDTHS)
+        self.tables = nn.ModuleList(
+            nn.EmbeddingBag(10, width, dtype=dtype, **options) for width in WIDTHS
+        )
         self.tables.append(self.tables[1])
 
     def forward(self, ids: list[Tensor], offsets: list[Tensor]):
@@ -58,21 +60,33 @@ def assert_fused(result, outputs=1):
 @pytest.mark.parametrize("last", [True, False])
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 def test_bags_are_bit_exact(mode, last, dtype):
-    assert_fused(rewrite(Bags(dtype, mode=mode, include_last_offset=last), [bags(5, last)], odd_bags(last)))
+    assert_fused(
+        rewrite(Bags(dtype, mode=mode, include_last_offset=last), [bags(5, last)], odd_bags(last))
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_weighted_bags_are_bit_exact(dtype):
     def weighted(ids, offsets, dtype=dtype):
-        return ids, offsets, [torch.randn(len(each), 2).to(dtype)[:, 0].contiguous() for each in ids]
+        return (
+            ids,
+            offsets,
+            [torch.randn(len(each), 2).to(dtype)[:, 0].contiguous() for each in ids],
+        )
 
     ids, offsets, weights = weighted(*bags(20, False, longest=18))
     unlike = [weighted(*each) for each in odd_bags(False)]
-    unlike += [weighted(ids, offsets, torch.float64), (ids, offsets, [each.repeat_interleave(2)[::2] for each in weights])]
+    unlike += [
+        weighted(ids, offsets, torch.float64),
+        (ids, offsets, [each.repeat_interleave(2)[::2] for each in weights]),
+    ]
     assert_fused(rewrite(WeightedBags(dtype, mode="sum"), [(ids, offsets, weights)], unlike))
 
 
-@pytest.mark.parametrize(("options", "reason"), [({"mode": "max"}, "neither sum nor mean"), ({"padding_idx": 2}, "padding_idx")])
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"mode": "max"}, "neither sum nor mean"), ({"padding_idx": 2}, "padding_idx")],
+)
 def test_what_the_op_cannot_do_is_left_with_a_remark(options, reason):
     result = rewrite(Bags(**options), [bags(5, False)], static=False)
     assert result.ops["aten::embedding_bag"] == 5
@@ -115,8 +129,16 @@ class BesideUnknown(Plain):
 @pytest.mark.parametrize("model", [Cat, Stack, BesideDense, BesideUnknown])
 def test_plain_embeddings(model, guide):
     ids, dense = torch.randint(0, 10, (5, 3)), torch.randn(5, 2)
-    unlike = [(ids[:0], dense[:0]), (ids.int(), dense), (ids + 6, dense), (ids - 1, dense), (ids[:, :2], dense), (ids, dense[:4]),
-              (ids.unsqueeze(2), dense), (ids.float(), dense)]
+    unlike = [
+        (ids[:0], dense[:0]),
+        (ids.int(), dense),
+        (ids + 6, dense),
+        (ids - 1, dense),
+        (ids[:, :2], dense),
+        (ids, dense[:4]),
+        (ids.unsqueeze(2), dense),
+        (ids.float(), dense),
+    ]
     assert_fused(rewrite(model(), [(ids, dense)], unlike, guide=guide))
 
 
@@ -138,7 +160,9 @@ def test_used_extra_output_is_left_with_a_remark():
             pooled, _, sizes, _ = torch.embedding_bag(self.dense.weight, ids, offsets, False, 1)
             return torch.cat([pooled, pooled], 1), sizes
 
-    assert rewrite(Extra(), [(torch.tensor([1, 3, 2]), torch.tensor([0, 1]))], static=False).declined("extra outputs")
+    assert rewrite(
+        Extra(), [(torch.tensor([1, 3, 2]), torch.tensor([0, 1]))], static=False
+    ).declined("extra outputs")
 
 
 def test_ids_written_before_the_cat_are_not_read_late():

@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.rewriting import rewrite
 from torch import Tensor
+
+from support.rewriting import rewrite
 
 LENGTHS = torch.tensor([2, 0, 3, 1, 9, 4, 0, 0, 7, 5, 1], dtype=torch.int32)
 SAMPLES = [(LENGTHS,), (LENGTHS[:1],)]
@@ -99,8 +100,25 @@ def minus_itself(self, x: Tensor):
 @pytest.mark.parametrize("guide", [True, False], ids=["samples", "no samples"])
 @pytest.mark.parametrize(
     "model",
-    [to_dtype, to_keyword, to_device_and_dtype, to_other, to_layout, to_float, cast_after, both_casts, scan_alone,
-     fb_with_last, fb_without_last, cat_of_zero, cat_of_constant_zero, cat_without_last, padded, padded_first, minus_itself],
+    [
+        to_dtype,
+        to_keyword,
+        to_device_and_dtype,
+        to_other,
+        to_layout,
+        to_float,
+        cast_after,
+        both_casts,
+        scan_alone,
+        fb_with_last,
+        fb_without_last,
+        cat_of_zero,
+        cat_of_constant_zero,
+        cat_without_last,
+        padded,
+        padded_first,
+        minus_itself,
+    ],
 )
 def test_each_spelling_is_one_node(model, guide):
     ops = rewrite(model, SAMPLES, UNLIKE, guide=guide).ops
@@ -168,15 +186,26 @@ def test_twin_of_offsets_tail_on_fb_ops():
     class Twin(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.tables = torch.nn.ModuleList(torch.nn.EmbeddingBag(9, 4, mode="sum", include_last_offset=True) for _ in range(43))
+            self.tables = torch.nn.ModuleList(
+                torch.nn.EmbeddingBag(9, 4, mode="sum", include_last_offset=True) for _ in range(43)
+            )
 
         def forward(self, lengths: list[Tensor], ids: Tensor):
             pooled = []
             for i, table in enumerate(self.tables):
-                pooled.append(table(ids, torch.ops.fb.lengths_to_offsets(lengths[i].to(torch.int64), True)))
+                pooled.append(
+                    table(ids, torch.ops.fb.lengths_to_offsets(lengths[i].to(torch.int64), True))
+                )
             return torch.cat(pooled, 1)
 
     samples = [([torch.tensor([1, 2], dtype=torch.int32)] * 43, torch.tensor([3, 8, 0]))]
-    assert rewrite(Twin(), samples, skip=["fuse_lookups", "group_offsets"]).ops["recfuse::offsets_1"] == 43
+    assert (
+        rewrite(Twin(), samples, skip=["fuse_lookups", "group_offsets"]).ops["recfuse::offsets_1"]
+        == 43
+    )
     ops = rewrite(Twin(), samples).ops
-    assert (ops["recfuse::pooled_lookup_1"], ops["recfuse::offsets_1"], ops["aten::to"]) == (1, 0, 0)
+    assert (ops["recfuse::pooled_lookup_1"], ops["recfuse::offsets_1"], ops["aten::to"]) == (
+        1,
+        0,
+        0,
+    )

@@ -2,12 +2,12 @@ from itertools import accumulate
 
 import pytest
 import torch
-from support.rewriting import rewrite
 from torch import Tensor, nn
 from torchrec import KeyedTensor
 from torchrec.modules.regroup import KTRegroupAsDict
 
 import recfuse
+from support.rewriting import rewrite
 
 KEYS, WIDTHS = [["a", "b"], ["c", "d"]], [[3, 8], [5, 1]]
 SAMPLES = [(torch.randn(rows, 11), torch.randn(rows, 6)) for rows in (4, 1)]
@@ -25,9 +25,23 @@ UNLIKE = [
     (torch.randn(70, 11), torch.randn(70, 6)),
 ]
 # FBGEMM's newer op reads out of bounds on these.
-OTHER_SHAPES = [(A[:, :10], B), (torch.randn(4, 6), torch.randn(4, 11)), (A[0], B[0]), (torch.randn(4, 11, 2), torch.randn(4, 6, 2))]
+OTHER_SHAPES = [
+    (A[:, :10], B),
+    (torch.randn(4, 6), torch.randn(4, 11)),
+    (A[0], B[0]),
+    (torch.randn(4, 11, 2), torch.randn(4, 6, 2)),
+]
 GUIDES = pytest.mark.parametrize("guide", [True, False], ids=["samples", "no samples"])
-REGROUPING = ("aten::cat", "aten::concat", "aten::split", "aten::slice", "aten::narrow", "aten::to", "aten::tile", "aten::expand")
+REGROUPING = (
+    "aten::cat",
+    "aten::concat",
+    "aten::split",
+    "aten::slice",
+    "aten::narrow",
+    "aten::to",
+    "aten::tile",
+    "aten::expand",
+)
 
 
 def assert_one_node(result, outputs):
@@ -47,7 +61,9 @@ def pooled_permute(name, order):
             self.splits = [widths[order[0]], sum(widths[i] for i in order[1:])]
 
         def forward(self, a: Tensor, b: Tensor):
-            return op(torch.cat([a, b], 1), self.offsets, self.order, self.inverse_offsets, self.inverse).split(self.splits, 1)
+            return op(
+                torch.cat([a, b], 1), self.offsets, self.order, self.inverse_offsets, self.inverse
+            ).split(self.splits, 1)
 
     op = getattr(torch.ops.fbgemm, name)
     return Permute()
@@ -66,7 +82,9 @@ def pooled_permute(name, order):
     ],
 )
 def test_cat_permute_split(name, order, guide):
-    assert_one_node(rewrite(pooled_permute(name, order), SAMPLES, UNLIKE + OTHER_SHAPES, guide=guide), 2)
+    assert_one_node(
+        rewrite(pooled_permute(name, order), SAMPLES, UNLIKE + OTHER_SHAPES, guide=guide), 2
+    )
 
 
 class Keyed(nn.Module):
@@ -75,7 +93,10 @@ class Keyed(nn.Module):
         self.keys, self.widths, self.groups = KEYS, WIDTHS, groups
 
     def keyed(self, a: Tensor, b: Tensor):
-        return [KeyedTensor(self.keys[0], self.widths[0], a), KeyedTensor(self.keys[1], self.widths[1], b)]
+        return [
+            KeyedTensor(self.keys[0], self.widths[0], a),
+            KeyedTensor(self.keys[1], self.widths[1], b),
+        ]
 
 
 class Regroup(Keyed):
@@ -103,7 +124,9 @@ class RegroupKeyedTensor(Keyed):
 
 class PlannedEachTime(Keyed):
     def forward(self, a: Tensor, b: Tensor):
-        permutes, ins, outs, widths = torch.ops.fbgemm.kt_regroup_arguments(a, self.keys, self.widths, self.groups)
+        permutes, ins, outs, widths = torch.ops.fbgemm.kt_regroup_arguments(
+            a, self.keys, self.widths, self.groups
+        )
         return torch.ops.fbgemm.permute_multi_embedding([a, b], permutes, ins, outs, widths)
 
 
@@ -118,10 +141,16 @@ class Cached(Keyed):
 
 
 @GUIDES
-@pytest.mark.parametrize("groups", [[["d", "a"], ["c", "b"]], [["b", "c", "b"], ["c", "a"]]], ids=["once", "repeats"])
-@pytest.mark.parametrize("model", [Regroup, RegroupAsDict, ToDictAndCat, RegroupKeyedTensor, PlannedEachTime, Cached])
+@pytest.mark.parametrize(
+    "groups", [[["d", "a"], ["c", "b"]], [["b", "c", "b"], ["c", "a"]]], ids=["once", "repeats"]
+)
+@pytest.mark.parametrize(
+    "model", [Regroup, RegroupAsDict, ToDictAndCat, RegroupKeyedTensor, PlannedEachTime, Cached]
+)
 def test_torchrec_spellings(model, groups, guide):
-    unlike = UNLIKE + (OTHER_SHAPES if model in (Regroup, RegroupAsDict, ToDictAndCat) else [(A[:3], B)])
+    unlike = UNLIKE + (
+        OTHER_SHAPES if model in (Regroup, RegroupAsDict, ToDictAndCat) else [(A[:3], B)]
+    )
     assert_one_node(rewrite(model(groups), SAMPLES, unlike, guide=guide), 2)
 
 
@@ -167,7 +196,11 @@ def expanded(self, a: Tensor, b: Tensor):
 
 @pytest.mark.parametrize("model", [tiled, expanded])
 def test_one_row_is_broadcast(model):
-    result = rewrite(model, [(A[:1], B), (A[:1], B[:1])], [*UNLIKE, *OTHER_SHAPES, (A[:1], B[:0]), (A[:2], B[:1])])
+    result = rewrite(
+        model,
+        [(A[:1], B), (A[:1], B[:1])],
+        [*UNLIKE, *OTHER_SHAPES, (A[:1], B[:0]), (A[:2], B[:1])],
+    )
     assert_one_node(result, 1)
 
 
@@ -217,13 +250,26 @@ def test_unknown_width_is_left_with_a_remark():
 
 
 def by_request_keys(self, a: Tensor, b: Tensor, keys: list[list[str]]):
-    return torch.ops.fbgemm.regroup_keyed_tensor([a, b], keys, [[3, 8], [5, 1]], [["d", "a"], ["b"]])
+    return torch.ops.fbgemm.regroup_keyed_tensor(
+        [a, b], keys, [[3, 8], [5, 1]], [["d", "a"], ["b"]]
+    )
 
 
 def test_keys_of_the_request_in_another_order():
-    orders = [KEYS, [["b", "a"], ["c", "d"]], [["d", "c"], ["a", "b"]], [["a", "b"], ["c", "x"]], KEYS]
+    orders = [
+        KEYS,
+        [["b", "a"], ["c", "d"]],
+        [["d", "c"], ["a", "b"]],
+        [["a", "b"], ["c", "x"]],
+        KEYS,
+    ]
     requests = [(A, B, keys) for keys in orders]
-    assert rewrite(by_request_keys, requests[:1], requests, guide=False).ops["recfuse::regroup_by_keys"] == 1
+    assert (
+        rewrite(by_request_keys, requests[:1], requests, guide=False).ops[
+            "recfuse::regroup_by_keys"
+        ]
+        == 1
+    )
     guided = rewrite(by_request_keys, requests[:1], requests)
     assert guided.ops["recfuse::regroup_2"] == 1
     assert guided.report["after"]["recfuse::regroup_by_keys"] == 1
@@ -231,6 +277,14 @@ def test_keys_of_the_request_in_another_order():
 
 def test_torchrec_regroup_with_keys_of_the_request():
     def model(self, a: Tensor, b: Tensor, first: list[str], second: list[str]):
-        return KeyedTensor.regroup([KeyedTensor(first, [3, 8], a), KeyedTensor(second, [5, 1], b)], [["d", "a"], ["c", "b"]])
+        return KeyedTensor.regroup(
+            [KeyedTensor(first, [3, 8], a), KeyedTensor(second, [5, 1], b)],
+            [["d", "a"], ["c", "b"]],
+        )
 
-    assert_one_node(rewrite(model, [(A, B, *KEYS)], [(A, B, ["b", "c"], ["d", "a"]), (A, B, ["a"], ["c", "d"])]), 2)
+    assert_one_node(
+        rewrite(
+            model, [(A, B, *KEYS)], [(A, B, ["b", "c"], ["d", "a"]), (A, B, ["a"], ["c", "d"])]
+        ),
+        2,
+    )

@@ -2,14 +2,21 @@
 
 import pytest
 import torch
-from support.rewriting import jagged, rewrite
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor, PoolingType
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+    PoolingType,
+)
 from torchrec.inference.modules import quantize_inference_model
 from torchrec.models.deepfm import SimpleDeepFMNN
 from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
 
 import recfuse
+from support.rewriting import jagged, rewrite
 from tools.workloads import export, names
 
 KEYS = names(6)
@@ -18,7 +25,12 @@ KEYS = names(6)
 def collection(kind, keys=KEYS):
     features = [keys[:2], keys[2:4], keys[4:]] if kind == "shared" else [[key] for key in keys]
     pooling = PoolingType.MEAN if kind == "mean" else PoolingType.SUM
-    tables = [EmbeddingBagConfig(name=f"t{i}", embedding_dim=8, num_embeddings=10, feature_names=each, pooling=pooling) for i, each in enumerate(features)]
+    tables = [
+        EmbeddingBagConfig(
+            name=f"t{i}", embedding_dim=8, num_embeddings=10, feature_names=each, pooling=pooling
+        )
+        for i, each in enumerate(features)
+    ]
     return EmbeddingBagCollection(tables, is_weighted=kind == "weighted")
 
 
@@ -39,12 +51,22 @@ class Served(nn.Module):
 
     def forward(self, request: dict[str, Tensor]):
         weights = request["weights"] if self.weighted else None
-        return self.model(request["dense"], KeyedJaggedTensor(self.keys, request["values"], weights, request["lengths"]))
+        return self.model(
+            request["dense"],
+            KeyedJaggedTensor(self.keys, request["values"], weights, request["lengths"]),
+        )
 
 
 def request(batch, dtype=torch.int32, keys=KEYS):
     lengths, values = jagged(len(keys) * batch, dtype=dtype)
-    return ({"dense": torch.randn(batch, 4), "lengths": lengths, "values": values, "weights": torch.rand(len(values))},)
+    return (
+        {
+            "dense": torch.randn(batch, 4),
+            "lengths": lengths,
+            "values": values,
+            "weights": torch.rand(len(values)),
+        },
+    )
 
 
 def check(module, **options):
@@ -64,15 +86,27 @@ def lookup_nodes(result):
 def test_float_models(architecture, kind):
     model = Served(ARCHITECTURES[architecture](collection(kind)), kind == "weighted")
     result = check(export(model, *request(2)))
-    assert (lookup_nodes(result), result.ops["aten::embedding_bag"], result.ops["prim::tolist"]) == (1, 0, 0)
+    assert (
+        lookup_nodes(result),
+        result.ops["aten::embedding_bag"],
+        result.ops["prim::tolist"],
+    ) == (1, 0, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.quint4x2], ids=["int8", "int4"])
-@pytest.mark.parametrize(("architecture", "kind"), [("dlrm", "weighted"), ("dcn", "mean"), ("projection", "shared"), ("deepfm", "sum")])
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [("dlrm", "weighted"), ("dcn", "mean"), ("projection", "shared"), ("deepfm", "sum")],
+)
 def test_quantized_models(architecture, kind, dtype):
     model = Served(ARCHITECTURES[architecture](collection(kind)), kind == "weighted")
     result = check(export(quantize_inference_model(model, quantization_dtype=dtype), *request(2)))
-    assert result.ops["recfuse::permute_jagged_4" if kind == "weighted" else "recfuse::permute_jagged_3"] == 1
+    assert (
+        result.ops[
+            "recfuse::permute_jagged_4" if kind == "weighted" else "recfuse::permute_jagged_3"
+        ]
+        == 1
+    )
 
 
 def test_scripted_without_fx():
@@ -82,7 +116,14 @@ def test_scripted_without_fx():
 class Sequences(nn.Module):
     def __init__(self):
         super().__init__()
-        self.tables = EmbeddingCollection([EmbeddingConfig(name=f"t_{key}", embedding_dim=8, num_embeddings=10, feature_names=[key]) for key in KEYS])
+        self.tables = EmbeddingCollection(
+            [
+                EmbeddingConfig(
+                    name=f"t_{key}", embedding_dim=8, num_embeddings=10, feature_names=[key]
+                )
+                for key in KEYS
+            ]
+        )
 
     def forward(self, dense: Tensor, ids: KeyedJaggedTensor):
         rows = self.tables(ids)
@@ -92,7 +133,9 @@ class Sequences(nn.Module):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_sequence_tables(quantized):
     model = quantize_inference_model(Served(Sequences())) if quantized else Served(Sequences())
-    result = rewrite(export(model, *request(2)), [request(5), request(1)], [request(0), request(3, torch.int64)])
+    result = rewrite(
+        export(model, *request(2)), [request(5), request(1)], [request(0), request(3, torch.int64)]
+    )
     assert not result.ops["prim::Loop"] + result.ops["prim::CreateObject"]
 
 
@@ -107,7 +150,11 @@ def test_traced_model():
             pooled = torch.cat([table(values, offsets) for table in self.tables], 1)
             return torch.cat([pooled[:, 8:20], pooled[:, :4]], 1).view(lengths.size(0), 4, 4)
 
-    result = rewrite(torch.jit.trace(Plain().eval(), jagged(4)), [jagged(4, dtype=torch.int32)], [jagged(0), jagged(9)])
+    result = rewrite(
+        torch.jit.trace(Plain().eval(), jagged(4)),
+        [jagged(4, dtype=torch.int32)],
+        [jagged(0), jagged(9)],
+    )
     assert (lookup_nodes(result), result.ops["aten::cat"]) == (1, 0)
 
 
@@ -125,7 +172,9 @@ def test_nodes_run_do_not_grow_with_the_features():
             self.keys, self.tables = keys, collection("sum", keys)
 
         def forward(self, request: dict[str, Tensor]):
-            return self.tables(KeyedJaggedTensor(self.keys, request["values"], lengths=request["lengths"])).values()
+            return self.tables(
+                KeyedJaggedTensor(self.keys, request["values"], lengths=request["lengths"])
+            ).values()
 
     def fast_path(keys):
         sample = request(2, keys=keys)

@@ -2,16 +2,22 @@ from typing import NamedTuple, Optional
 
 import pytest
 import torch
-from support.answers import assert_equal, reloaded
-from support.rewriting import as_module, rewrite
 from torch import Tensor, nn
 
 import recfuse
+from support.answers import assert_equal, reloaded
+from support.rewriting import as_module, rewrite
 
 X = torch.tensor([[1.0, -2.0, 3.0], [0.5, 4.0, -1.0]])
 SAMPLES = [(X,)]
 UNLIKE = [(-X,), (X[:0],), (X[0],), (X.long(),), (X.t(),), (X.repeat(9, 2),)]
-CONTAINERS = ("prim::Loop", "prim::CreateObject", "prim::SetAttr", "prim::DictConstruct", "aten::append")
+CONTAINERS = (
+    "prim::Loop",
+    "prim::CreateObject",
+    "prim::SetAttr",
+    "prim::DictConstruct",
+    "aten::append",
+)
 
 
 @torch.jit.script
@@ -42,7 +48,14 @@ def test_bookkeeping_is_evaluated_once():
         return total
 
     ops = rewrite(model, SAMPLES, UNLIKE).ops
-    assert set(ops) <= {"aten::add", "aten::mul", "aten::numel", "aten::lt", "prim::If", "prim::RaiseException"}
+    assert set(ops) <= {
+        "aten::add",
+        "aten::mul",
+        "aten::numel",
+        "aten::lt",
+        "prim::If",
+        "prim::RaiseException",
+    }
     assert ops["aten::mul"] == 4
 
 
@@ -140,8 +153,17 @@ def keeps_types(self, x: Tensor):
 @pytest.mark.parametrize("guide", [True, False], ids=["samples", "no samples"])
 @pytest.mark.parametrize(
     "model",
-    [grows_in_a_branch, aliased_after_one_branch, changed_in_a_loop_that_stays, leaves_early, fresh_tensor_is_written,
-     reshapes_in_place, view_that_only_checks, loop_beside_its_list, wraps_around],
+    [
+        grows_in_a_branch,
+        aliased_after_one_branch,
+        changed_in_a_loop_that_stays,
+        leaves_early,
+        fresh_tensor_is_written,
+        reshapes_in_place,
+        view_that_only_checks,
+        loop_beside_its_list,
+        wraps_around,
+    ],
 )
 def test_hazard(model, guide):
     assert rewrite(model, SAMPLES, UNLIKE, guide=guide).report["after"]
@@ -150,7 +172,10 @@ def test_hazard(model, guide):
 def test_types_survive_saving():
     model = as_module(keeps_types)
     module = reloaded(recfuse.optimize(model))
-    assert str(module.forward.schema).split("self")[1] == str(reloaded(model).forward.schema).split("self")[1]
+    assert (
+        str(module.forward.schema).split("self")[1]
+        == str(reloaded(model).forward.schema).split("self")[1]
+    )
     assert repr(module(X)) == repr(model(X))
 
 
@@ -187,7 +212,9 @@ def test_request_that_is_changed_is_read_again():
 
 @pytest.mark.parametrize("stock_ops", [False, True])
 def test_optional_parts_of_the_request(stock_ops):
-    def model(self, request: dict[str, Tensor], scale: Optional[Tensor], flip: bool, names: list[str]):
+    def model(
+        self, request: dict[str, Tensor], scale: Optional[Tensor], flip: bool, names: list[str]
+    ):
         x = request["x"] + request["bias"] if "bias" in request else request["x"]
         if scale is not None:
             x = x * scale
@@ -195,8 +222,14 @@ def test_optional_parts_of_the_request(stock_ops):
             x = x + len(name)
         return -x if flip else x
 
-    unlike = [({"x": X, "bias": X}, None, False, ["ab"]), ({"x": X}, X, False, ["ab"]), ({"x": X}, None, True, ["ab"]),
-              ({"x": X}, None, False, ["abc"]), ({"x": X}, None, False, []), ({"bias": X}, None, False, ["ab"])]
+    unlike = [
+        ({"x": X, "bias": X}, None, False, ["ab"]),
+        ({"x": X}, X, False, ["ab"]),
+        ({"x": X}, None, True, ["ab"]),
+        ({"x": X}, None, False, ["abc"]),
+        ({"x": X}, None, False, []),
+        ({"bias": X}, None, False, ["ab"]),
+    ]
     result = rewrite(model, [({"x": X}, None, False, ["ab"])], unlike, stock_ops=stock_ops)
     assert not result.ops["prim::If"] + result.ops["prim::Loop"]
     assert 'request["bias"] is absent' in result.report["guard"]
@@ -242,7 +275,11 @@ def test_state_moves_on_as_in_the_original():
 def test_rewriting_leaves_the_original_state_alone():
     model = torch.jit.script(Stateful())
     recfuse.optimize(model, SAMPLES)(X)
-    assert (model.counter.calls, model.counter.history, model.counter.total.tolist()) == (0, [1.0], [0, 0, 0])
+    assert (model.counter.calls, model.counter.history, model.counter.total.tolist()) == (
+        0,
+        [1.0],
+        [0, 0, 0],
+    )
 
 
 def test_frozen_model_with_state():
@@ -266,7 +303,10 @@ def test_profiler_range_is_dropped_and_no_grad_stays():
     assert set(rewrite(profiled, SAMPLES).ops) == {"aten::add"}
     result = rewrite(without_gradient, SAMPLES, UNLIKE, static=False)
     assert result.declined("`with` block stays")
-    assert recfuse.Predictor(result.module).engine == "interpreter: Static Runtime refuses `with` blocks"
+    assert (
+        recfuse.Predictor(result.module).engine
+        == "interpreter: Static Runtime refuses `with` blocks"
+    )
 
 
 def test_torchbind_calls_keep_their_effects():

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support.answers import assert_equal, reloaded
-from support.rewriting import rewrite
 
 import recfuse
+from support.answers import assert_equal, reloaded
+from support.rewriting import rewrite
 from tools.workloads import ROWS, WORKLOADS
 
 BOOKKEEPING = ("prim::Loop", "prim::CreateObject", "prim::SetAttr", "aten::_set_item", "prim::If")

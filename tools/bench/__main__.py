@@ -10,7 +10,9 @@ from tools.bench.models import models, throughput
 from tools.bench.regroup import regroup, training
 from tools.bench.sparse import lookups, small_ops
 
-SECTIONS = {each.__name__: each for each in (models, throughput, regroup, training, small_ops, lookups)}
+SECTIONS = {
+    each.__name__: each for each in (models, throughput, regroup, training, small_ops, lookups)
+}
 
 
 def processor() -> str:

@@ -21,17 +21,27 @@ CALLS = 10
 
 def ways_of(layout: Layout, inputs: list[Tensor]) -> dict[str, Way]:
     plan, half = layout.plan(), layout.features // 2
-    columns = torch.arange(layout.features * layout.width).view(-1, layout.width)[layout.order].flatten().to(inputs[0].device)
+    columns = (
+        torch.arange(layout.features * layout.width)
+        .view(-1, layout.width)[layout.order]
+        .flatten()
+        .to(inputs[0].device)
+    )
 
     def split_and_cat() -> list[Tensor]:
         pieces = [piece for each in inputs for piece in torch.split(each, layout.width, 1)]
-        return [torch.cat([pieces[i] for i in group], 1) for group in (layout.order[:half], layout.order[half:])]
+        return [
+            torch.cat([pieces[i] for i in group], 1)
+            for group in (layout.order[:half], layout.order[half:])
+        ]
 
     ways: dict[str, Way] = {
         "recfuse": lambda: torch.ops.recfuse.regroup.default(plan, inputs),
         "copy": lambda: [each.clone() for each in inputs],
         "split + cat": split_and_cat,
-        "cat, index_select, split": lambda: list(torch.split(torch.cat(inputs, 1).index_select(1, columns), layout.group_widths, 1)),
+        "cat, index_select, split": lambda: list(
+            torch.split(torch.cat(inputs, 1).index_select(1, columns), layout.group_widths, 1)
+        ),
     }
     with contextlib.suppress(ImportError):
         import fbgemm_gpu
@@ -39,9 +49,17 @@ def ways_of(layout: Layout, inputs: list[Tensor]) -> dict[str, Way]:
         if inputs[0].is_cpu or fbgemm_gpu.__variant__ != "cpu":
             fbgemm = torch.ops.fbgemm
             tables = layout.permute_tables(str(inputs[0].device))
-            arguments = fbgemm.kt_regroup_arguments(inputs[0], layout.keys, layout.widths, layout.groups)
-            ways["permute_multi_embedding"] = lambda: fbgemm.permute_multi_embedding(inputs, *arguments)
-            ways["cat, permute, split"] = lambda: list(fbgemm.permute_pooled_embs(torch.cat(inputs, 1), *tables).split(layout.group_widths, 1))
+            arguments = fbgemm.kt_regroup_arguments(
+                inputs[0], layout.keys, layout.widths, layout.groups
+            )
+            ways["permute_multi_embedding"] = lambda: fbgemm.permute_multi_embedding(
+                inputs, *arguments
+            )
+            ways["cat, permute, split"] = lambda: list(
+                fbgemm.permute_pooled_embs(torch.cat(inputs, 1), *tables).split(
+                    layout.group_widths, 1
+                )
+            )
     return ways
 
 
@@ -95,15 +113,20 @@ def measure(batch: int, layout: Layout, device: str) -> None:
     medians = {name: statistics.median(times) for name, times in on_device.items()}
     size = batch * layout.features * layout.width * 4 / 1e6
     for name, median in medians.items():
-        print(f"| {batch} | {layout.features} | {size:,.1f} | {name} | {statistics.median(host[name]):,.1f} | {median:,.1f} "
-              f"| {median / medians['recfuse']:.2f}x | {medians['copy'] / median:.0%} | {peaks[name]} |", flush=True)
+        print(
+            f"| {batch} | {layout.features} | {size:,.1f} | {name} | {statistics.median(host[name]):,.1f} | {median:,.1f} "
+            f"| {median / medians['recfuse']:.2f}x | {medians['copy'] / median:.0%} | {peaks[name]} |",
+            flush=True,
+        )
 
 
 def main() -> None:
     torch.ops.load_library(sys.argv[1])
     on_gpu = torch.cuda.is_available()
     print(torch.cuda.get_device_name() if on_gpu else "No GPU: a short run on the CPU instead.")
-    print("| batch | features | MB | way | host µs | device µs | time / recfuse | of copy bandwidth | peak MB |")
+    print(
+        "| batch | features | MB | way | host µs | device µs | time / recfuse | of copy bandwidth | peak MB |"
+    )
     print("|---" * 9 + "|")
     for batch in (1, 32, 512, 1024, 4096) if on_gpu else (1, 32):
         for features in (80, 320, 1280) if on_gpu else (80,):

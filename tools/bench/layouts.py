@@ -34,6 +34,11 @@ class Layout:
 
     def permute_tables(self, device: str = "cpu") -> list[Tensor]:
         """The last four arguments of permute_pooled_embs."""
-        offsets = [[0, *accumulate([self.width] * count)] for count in (self.features, len(self.order))]
+        offsets = [
+            [0, *accumulate([self.width] * count)] for count in (self.features, len(self.order))
+        ]
         inverse = [self.order.index(i) for i in range(self.features)]
-        return [torch.tensor(each, device=device) for each in (offsets[0], self.order, offsets[1], inverse)]
+        return [
+            torch.tensor(each, device=device)
+            for each in (offsets[0], self.order, offsets[1], inverse)
+        ]

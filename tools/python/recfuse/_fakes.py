@@ -44,7 +44,11 @@ def _gather_ranges(plan: str, data: Tensor, ranges: Tensor, max_length: Any = No
     cast, *scan = _fields(plan)
     lengths = ranges.new_empty([ranges.size(0)])
     values = data.new_empty([torch.library.get_ctx().new_dynamic_size()])
-    return [values, lengths if cast < 0 else torch.ops.aten.to.dtype(lengths, cast), *_offsets(scan, lengths)]
+    return [
+        values,
+        lengths if cast < 0 else torch.ops.aten.to.dtype(lengths, cast),
+        *_offsets(scan, lengths),
+    ]
 
 
 torch.library.register_fake("recfuse::permute_jagged", _permute_jagged)

@@ -23,7 +23,9 @@ class Predictor:
         rewrite: bool = True,
     ) -> None:
         options = json.dumps({"device": str(device), "engine": engine, "rewrite": rewrite})
-        self._native = torch.classes.recfuse_tools.Predictor(native_model(model), native_requests(example_inputs), options)
+        self._native = torch.classes.recfuse_tools.Predictor(
+            native_model(model), native_requests(example_inputs), options
+        )
 
     def __call__(self, *arguments: Any) -> Any:
         return self._native.run(native_value(arguments))

@@ -19,11 +19,17 @@ class MismatchError(RuntimeError):
 
 
 def _rewrite(
-    model: Model, inputs: Requests | None, stock_ops: bool, passes: Sequence[str], skip: Sequence[str]
+    model: Model,
+    inputs: Requests | None,
+    stock_ops: bool,
+    passes: Sequence[str],
+    skip: Sequence[str],
 ) -> tuple[torch.jit.ScriptModule, Result]:
     options = json.dumps({"stock_ops": stock_ops, "passes": list(passes), "skip": list(skip)})
     rewritten, report = tools.optimize(native_model(model), native_requests(inputs), options)
-    module = rewritten if isinstance(rewritten, torch.jit.ScriptModule) else wrap_cpp_module(rewritten)
+    module = (
+        rewritten if isinstance(rewritten, torch.jit.ScriptModule) else wrap_cpp_module(rewritten)
+    )
     return module, json.loads(report)
 
 
@@ -61,13 +67,17 @@ def explain(
     return _rewrite(module, example_inputs, stock_ops, passes, skip)[1]
 
 
-def verify(first: Model, second: Model, inputs: Requests, *, device: str = "cpu", exact: bool = False) -> Result:
+def verify(
+    first: Model, second: Model, inputs: Requests, *, device: str = "cpu", exact: bool = False
+) -> Result:
     """Compares copies of two models on `inputs`. The result's "ok" says whether they agree."""
     requests = native_requests(inputs)
     if not requests:
         raise ValueError("verify needs at least one request")
     options = json.dumps({"device": str(device), "exact": exact})
-    result: Result = json.loads(tools.verify(native_model(first), native_model(second), requests, options))
+    result: Result = json.loads(
+        tools.verify(native_model(first), native_model(second), requests, options)
+    )
     return result
 
 
@@ -86,7 +96,16 @@ def profile(
     if not requests:
         raise ValueError("profile needs at least one request")
     models = tuple(native_model(model) for model in (before, after) if model is not None)
-    names = [model if isinstance(model, str) else label for model, label in zip(models, ("model", "second model"), strict=False)]
-    options = {"names": names, "device": str(device), "engine": engine, "seconds": seconds, "html": None if html is None else os.fspath(html)}
+    names = [
+        model if isinstance(model, str) else label
+        for model, label in zip(models, ("model", "second model"), strict=False)
+    ]
+    options = {
+        "names": names,
+        "device": str(device),
+        "engine": engine,
+        "seconds": seconds,
+        "html": None if html is None else os.fspath(html),
+    }
     result: Result = json.loads(tools.profile(models, requests, json.dumps(options)))
     return result

@@ -35,4 +35,4 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(2)
     program = native_root() / "bin" / "recfuse"
-    os.execv(program, [program, *sys.argv[1:]])
+    os.execv(program, [str(program), *sys.argv[1:]])

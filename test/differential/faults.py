@@ -1,0 +1,130 @@
+"""Plants one fault at a time, and checks that the campaign finds it.
+
+Each is compiled into a copy of the libraries. The sources and the build stay as they are.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build"
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+
+
+FAULTS = [
+    Fault(
+        "passes/drop_profiler_ranges.cpp", "return {end, node};", "return {end, node, end->prev()};"
+    ),
+    Fault("passes/specializer/merge.cpp", "pairingHolds_ = false;", "pairingHolds_ = true;"),
+    Fault("passes/pipeline.cpp", "state.distrust(*tensor);", "(void)0;"),
+    Fault("passes/remove_dead_code.cpp", "facts.cannotRaise(node)", "(&facts != nullptr)"),
+    Fault(
+        "passes/merge_duplicates.cpp",
+        "aliases_.isUnchangedBetween(input, found->second, node)",
+        "input != nullptr",
+    ),
+    Fault("passes/hoist_invariants.cpp", "context.facts.cannotRaise(node)", "true"),
+    Fault(
+        "passes/expose_lookups.cpp",
+        "{-1, std::ssize(pieces), first->first}",
+        "{-1, first->first, std::ssize(pieces)}",
+    ),
+    Fault("passes/fuse_regroup.cpp", "regrouping.cast = dtype;", "regrouping.cast = std::nullopt;"),
+    Fault("passes/cache_keyed_regroup.cpp", "planner->input(3)", "planner->input(1)"),
+    Fault("passes/fuse_ranges.cpp", "maxLength = clip->input(1);", ""),
+    Fault(
+        "passes/fuse_jagged_permute.cpp",
+        "plan_.offsets = scan->spec;",
+        "plan_.offsets = ScanSpec{scan->spec.kind};",
+    ),
+    Fault(
+        "passes/fuse_offsets.cpp", "OffsetsPlan{{match->spec}}", "OffsetsPlan{{{match->spec.kind}}}"
+    ),
+    Fault("passes/fuse_lookups.cpp", "!context.aliases.canMove(lookup, regroup)", "false"),
+    Fault(
+        "passes/group_offsets.cpp",
+        "context.aliases.canMove(scan, members[0])",
+        "scan->owningBlock() == members[0]->owningBlock()",
+    ),
+    Fault("passes/gather_dict_reads.cpp", "context.aliases.canMove(read, list)", "true"),
+    Fault("passes/wrap_method_calls.cpp", "    call->destroy();", ""),
+    # The guard: presence, text, dtype, sizes, and its twin in stock ops.
+    Fault(
+        "ops/request_probe.cpp",
+        "found.has_value() == (part.presence == Presence::Absent)",
+        "!found && part.presence != Presence::Absent",
+    ),
+    Fault("ops/request_probe.cpp", "value.toStringRef() == *part.text", "true"),
+    Fault("ops/request_probe.cpp", "(part.dtypes & dtypeBit(tensor.scalar_type())) != 0", "true"),
+    Fault("ops/request_probe.cpp", "return conditionsHold(values);", "return true;"),
+    Fault("passes/emit_guard.cpp", "    checkConditions();", ""),
+]
+
+
+def commands_for(target):
+    return subprocess.check_output(
+        ["ninja", "-t", "commands", target], cwd=BUILD, text=True
+    ).splitlines()
+
+
+def plant(fault, folder):
+    """Compiles the faulty file alone, and links it ahead of the good one, whose symbols then lose."""
+    library = "lib/librecfuse.so" if fault.file.startswith("ops/") else "lib/librecfuse_rewrite.so"
+    shutil.copytree(BUILD / "lib", folder / "lib")
+    source = folder / "fault.cpp"
+    source.write_text((ROOT / fault.file).read_text().replace(fault.right, fault.wrong))
+    commands = commands_for(library)
+    compile_unit = next(
+        line for line in commands if "recfuse_passes.dir" in line and " -c " in line
+    )
+    flags = compile_unit.split(" -MD ")[0]
+    link = commands[-1].replace(
+        f"-o {library}", f"-Wl,-z,muldefs -o {folder / library} {folder}/fault.o"
+    )
+    subprocess.run(
+        f"{flags} -w -O1 -c {source} -o {folder}/fault.o && {link}",
+        shell=True,
+        cwd=BUILD,
+        check=True,
+    )
+
+
+def is_caught(fault):
+    with tempfile.TemporaryDirectory() as folder:
+        plant(fault, Path(folder))
+        environment = {
+            **os.environ,
+            "RECFUSE_BUILD_DIR": folder,
+            "LD_LIBRARY_PATH": f"{folder}/lib",
+        }
+        command = [
+            sys.executable,
+            "-m",
+            "differential.campaign",
+            "--programs",
+            "2000",
+            *sys.argv[1:],
+        ]
+        printed = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+    caught = printed.startswith("seed ")
+    print(
+        f"{fault.file}: {fault.right.strip()}: {printed.splitlines()[0] if caught else 'MISSED'}",
+        flush=True,
+    )
+    return caught
+
+
+if __name__ == "__main__":
+    missed = [fault for fault in FAULTS if not is_caught(fault)]
+    print(f"{len(FAULTS) - len(missed)} passed, {len(missed)} failed")
+    sys.exit(1 if missed else 0)

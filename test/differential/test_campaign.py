@@ -1,0 +1,29 @@
+"""The quick run. `tools/run fuzz` is the long one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from differential.campaign import check, load_libraries
+from differential.faults import FAULTS
+
+TESTS = Path(__file__).parents[1]
+
+
+def test_random_programs_keep_their_answers():
+    command = [sys.executable, "-m", "differential.campaign", "--programs", "300"]
+    result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("fired in") == 14
+
+
+@pytest.mark.parametrize("seed", [105, 1463, 1559, 1798, 1923, 2310])
+def test_program_that_once_failed(seed):
+    load_libraries()
+    assert "specialize" in check(seed)[0]
+
+
+def test_each_planted_fault_still_fits_its_file():
+    for fault in FAULTS:
+        assert (TESTS.parent / fault.file).read_text().count(fault.right) == 1, fault

@@ -1,0 +1,57 @@
+// A libtorch server that has never heard of recfuse. Like Triton's PyTorch backend, it wraps its
+// own buffers with from_blob, and calls one module from several threads.
+//
+//   host MODEL.pt CASES.pt [LIBRARY to dlopen]...
+// CASES.pt is a list of (dict of tensors, expected answer).
+#include <ATen/ops/from_blob.h>
+#include <dlfcn.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <torch/csrc/jit/serialization/pickle.h>
+
+#include <fstream>
+#include <future>
+#include <iostream>
+
+namespace {
+
+int countRightAnswers(torch::jit::Module module, const c10::IValue& cases) {
+  const c10::InferenceMode inference;
+  int right = 0;
+  for (int round = 0; round < 5; ++round) {
+    for (const c10::IValue& each : cases.toListRef()) {
+      const auto& parts = each.toTupleRef().elements();
+      std::vector<at::Tensor> buffers;
+      c10::Dict<std::string, at::Tensor> request;
+      for (const auto& entry : parts[0].toGenericDict()) {
+        const at::Tensor& buffer = buffers.emplace_back(entry.value().toTensor().clone());
+        request.insert(entry.key().toStringRef(),
+                       at::from_blob(buffer.data_ptr(), buffer.sizes(), buffer.options()));
+      }
+      right +=
+          module.forward({request}).toTensor().allclose(parts[1].toTensor(), 1e-5, 1e-5) ? 1 : 0;
+    }
+  }
+  return right;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  for (int i = 3; i < argc; ++i) {
+    if (dlopen(argv[i], RTLD_NOW) == nullptr) return 2;
+  }
+  try {
+    const torch::jit::Module module = torch::jit::load(argv[1]);
+    std::ifstream file(argv[2], std::ios::binary);
+    const c10::IValue cases = torch::jit::pickle_load({std::istreambuf_iterator<char>(file), {}});
+    std::array<std::future<int>, 4> threads;
+    for (auto& thread : threads)
+      thread = std::async(std::launch::async, countRightAnswers, module, cases);
+    int right = 0;
+    for (auto& thread : threads) right += thread.get();
+    std::cout << right << " right answers\n";
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,149 @@
+"""recfuse outside the checkout: the wheel, the CMake package, and hosts that only load it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import fbgemm_gpu
+import pytest
+import torch
+from torchrec.distributed.global_settings import set_propogate_device
+from torchrec.inference.modules import quantize_inference_model, shard_quant_model
+
+import recfuse
+from recfuse_command import native_root
+from tools.workloads import Towers, export, towers_request
+
+ROOT = Path(__file__).parents[2]
+FBGEMM = [
+    Path(torch.__file__).parent / "lib" / "libtorch.so",
+    *(
+        Path(fbgemm_gpu.__file__).with_name(f"fbgemm_gpu_{name}.so")
+        for name in ("py", "tbe_inference", "tbe_utils")
+    ),
+]
+
+
+def call(*arguments, **options):
+    result = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A folder with prefix/, from cmake --install, and the hosts built against it."""
+    folder = tmp_path_factory.mktemp("installed")
+    call("cmake", "--install", native_root(), "--prefix", folder / "prefix")
+    call(
+        "cmake",
+        "-S",
+        Path(__file__).parent,
+        "-B",
+        folder,
+        "-G",
+        "Ninja",
+        f"-DCMAKE_PREFIX_PATH={folder / 'prefix'}",
+    )
+    call("cmake", "--build", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A model that TorchRec sharded over two ranks on the CPU, rewritten, and cases for a host."""
+    folder = tmp_path_factory.mktemp("served")
+    set_propogate_device(True)
+    sharded, plan = shard_quant_model(
+        quantize_inference_model(Towers(cached=True)),
+        world_size=2,
+        compute_device="cpu",
+        sharding_device="cpu",
+    )
+    assert {table.ranks[0] for tables in plan.plan.values() for table in tables.values()} == {0, 1}
+    model = export(sharded, towers_request(4))
+    requests = [towers_request(batch) for batch in (32, 1, 7)]
+    samples = [(request,) for request in requests]
+    assert "prim::Loop" not in recfuse.explain(model, samples)["fast_path"]
+    recfuse.optimize(model, samples).save(folder / "model.pt")
+    torch.save([(request, model(request).detach()) for request in requests], folder / "cases.pt")
+    return folder / "model.pt", folder / "cases.pt"
+
+
+def test_without_the_plugin_the_host_fails(installed, served):
+    result = subprocess.run(
+        [installed / "unaware_host", *served, *FBGEMM], capture_output=True, text=True
+    )
+    assert "Unknown builtin op: recfuse::" in result.stderr
+
+
+@pytest.mark.parametrize("way", ["LD_PRELOAD", "linked", "dlopen first", "dlopen last"])
+def test_host_serves_a_rewritten_model(installed, served, way):
+    plugin = installed / "prefix" / "lib" / "librecfuse.so"
+    libraries = {"dlopen first": [plugin, *FBGEMM], "dlopen last": [*FBGEMM, plugin]}.get(
+        way, FBGEMM
+    )
+    environment = {**os.environ, "LD_PRELOAD": str(plugin) if way == "LD_PRELOAD" else ""}
+    host = installed / ("linked_host" if way == "linked" else "unaware_host")
+    assert call(host, *served, *libraries, env=environment) == "60 right answers\n"
+
+
+def test_cmake_project_rewrites_and_runs_towers(installed, workload_file):
+    model = workload_file("towers")
+    assert "engine: Static Runtime" in call(
+        installed / "predictor", model, model.with_suffix(".requests.pt"), cwd=installed
+    )
+
+
+def test_only_the_public_api_is_exported(installed):
+    def exported(name):
+        lines = call(
+            "nm", "-DC", "--defined-only", installed / "prefix" / "lib" / name
+        ).splitlines()
+        return {line.split(maxsplit=2)[2].split("(")[0].split("[")[0] for line in lines}
+
+    assert exported("librecfuse.so") == set()
+    headers = "".join(path.read_text() for path in (installed / "prefix" / "include").rglob("*.h"))
+    assert "recfuse::optimize" in exported("librecfuse_rewrite.so")
+    assert not [
+        name for name in exported("librecfuse_rewrite.so") if name.split("::")[-1] not in headers
+    ]
+
+
+def test_wheel_rewrites_and_runs_towers(tmp_path, workload_file):
+    pip = [sys.executable, "-m", "pip"]
+    environment = {**os.environ, "CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count())}
+    call(*pip, "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, ROOT, env=environment)
+    # An environment with this one's packages, but without the checkout.
+    call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    python = tmp_path / "env" / "bin" / "python"
+    packages = next((tmp_path / "env").glob("lib/*/site-packages"))
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith("recfuse"):
+            (packages / package.name).symlink_to(package)
+    call(python, "-m", "pip", "install", "--no-deps", *tmp_path.glob("*.whl"))
+
+    model = workload_file("towers")
+    shutil.copy(model, tmp_path)
+    shutil.copy(model.with_suffix(".requests.pt"), tmp_path / "requests.pt")
+    printed = call(
+        python.with_name("recfuse"),
+        "optimize",
+        "towers.pt",
+        "-o",
+        "fast.pt",
+        "--inputs",
+        "requests.pt",
+        cwd=tmp_path,
+    )
+    assert "recfuse::pooled_lookup_2" in printed
+    script = (
+        "import fbgemm_gpu, recfuse, torch; requests = torch.load('requests.pt');"
+        "fast = recfuse.optimize(torch.jit.load('towers.pt'), example_inputs=requests);"
+        "assert torch.equal(fast(*requests[0]), torch.jit.load('fast.pt')(*requests[0]));"
+        "print(recfuse.serving_library_path())"
+    )
+    assert call(python, "-c", script, cwd=tmp_path).startswith(str(packages))

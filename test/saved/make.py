@@ -1,0 +1,53 @@
+"""Writes a tiny rewritten model for each op, with its original's answers: python make.py FOLDER.
+
+Run it once for each new format version. The files of a released version never change.
+"""
+
+import sys
+from pathlib import Path
+
+import fbgemm_gpu  # noqa: F401
+import torch
+from torch import nn
+
+import recfuse
+
+PROGRAMS = {
+    "offsets": 'return [torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"].long()), torch.ops.fbgemm.asynchronous_exclusive_cumsum(r["ids"])]',
+    "regroup": 'return torch.cat([r["x"][:, 2:4], r["x"][:1].tile(2, 1)], 1).half().split([1, 5], 1)',
+    "regroup_by_keys": 'return torch.ops.fbgemm.regroup_keyed_tensor([r["x"]], [["a", str(r["ids"].numel())]], [[1, 3]], [["3", "a"]])',
+    "permute_jagged": 'lengths, ids, _ = torch.ops.fbgemm.permute_2D_sparse_data(self.order, r["lengths"].view(2, -1), r["ids"])\n  return [lengths, ids]',
+    "gather_ranges": 'return list(torch.ops.fb.gather_ranges(r["ids"], torch.ops.fb.clip_ranges(r["lengths"].view(1, 1, 2), 1)))',
+    "pooled_lookup": 'return [torch.cat([torch.embedding(self.table, r["ids"]), torch.embedding_bag(self.table, r["ids"], r["ids"].sort()[0], False, 1)[0]], 1)]',
+    "dict_values": 'return [torch.cat([r["ids"], r["lengths"], r["ids"], r["ids"]])]',
+    "call_method": 'return [r["x"] + self.counter.increment()]',
+}
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.arange(6.0).view(3, 2)
+        self.order = torch.tensor([1, 0], dtype=torch.int32)
+        self.counter = torch.classes.fbgemm.AtomicCounter()
+
+
+def main(folder):
+    torch.ops.load_library(str(recfuse.fb_library_path()))
+    request = {
+        "x": torch.arange(8.0).view(2, 4),
+        "lengths": torch.tensor([1, 2], dtype=torch.int32),
+        "ids": torch.tensor([2, 0, 1]),
+    }
+    folder.mkdir()
+    answers = {}
+    for name, body in PROGRAMS.items():
+        model = torch.jit._recursive.create_script_module(Model(), lambda _: [], share_types=False)
+        model.define(f"def forward(self, r: Dict[str, Tensor]):\n  {body}\n")
+        recfuse.optimize(model, [(request,)]).save(folder / f"{name}.pt")
+        answers[name] = model(request)
+    torch.save({"request": request, "answers": answers}, folder / "expected.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

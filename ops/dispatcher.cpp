@@ -1,5 +1,6 @@
 #include "ops/dispatcher.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
 #include <algorithm>

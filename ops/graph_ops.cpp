@@ -93,7 +93,7 @@ void dictValues(jit::Stack& stack) {
     TORCH_CHECK(found != dict.end(), "KeyError: ", key.toStringRef());
     values.push_back(found->value());
   }
-  stack.back() = std::move(values);
+  stack.back() = values;
 }
 
 template <auto Parse, void (*Run)(jit::Stack&)>

@@ -47,7 +47,7 @@ std::string ModuleState::adopt(const IValue& constant) {
 }
 
 void ModuleState::setName(const at::Tensor& tensor, std::string name) {
-  names_.try_emplace(tensor.unsafeGetTensorImpl(), std::move(name));
+  names_.insert({tensor.unsafeGetTensorImpl(), std::move(name)});
 }
 
 std::string ModuleState::nameOfTensor(const at::Tensor& tensor) const {

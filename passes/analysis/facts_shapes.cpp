@@ -174,7 +174,7 @@ class ShapeRules {
     }
     Shape shape = sameRank ? resized(first, along, extent) : unknown();
     if (!sameRank && first.knownRank() > 1) shape = resized(first, along, {});
-    shape.numel = numel;
+    shape.numel = std::move(numel);
     return shape;
   }
 

@@ -85,7 +85,7 @@ std::optional<IValue> Specializer::toConstant(const Abstract& given, bool settle
   if (!isKnownList) return IValue(c10::ivalue::Tuple::create(std::move(items)));
   c10::impl::GenericList list(value.type->containedType(0));
   for (IValue& item : items) list.push_back(std::move(item));
-  return IValue(std::move(list));
+  return IValue(list);
 }
 
 bool Specializer::fold(Node* node, const Abstracts& inputs) {

@@ -86,8 +86,7 @@ std::optional<Abstract> BranchMerger::pair(const Abstract& a, const Abstract& b)
   }
   // With two partners, a container would be one thing after one branch and two after the other.
   if (pairs_.contains(a.cell) || pairs_.contains(b.cell)) pairingHolds_ = false;
-  const Abstract merged =
-      heap.allocate(mergeCells(Cell(heap.read(a.cell)), Cell(heap.read(b.cell))));
+  Abstract merged = heap.allocate(mergeCells(Cell(heap.read(a.cell)), Cell(heap.read(b.cell))));
   pairs_[a.cell] = {b.cell, merged};
   pairs_[b.cell] = {a.cell, merged};
   return merged;

@@ -6,7 +6,7 @@ namespace {
 
 using Path = std::shared_ptr<const StatePath>;
 
-Path extend(const Path& parent, IValue step, TypePtr type) {
+Path extend(const Path& parent, IValue step, const TypePtr& type) {
   return std::make_shared<StatePath>(StatePath{parent, std::move(step), plainType(type)});
 }
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from differential.campaign import check, load_libraries
 from differential.faults import FAULTS
 

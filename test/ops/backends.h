@@ -122,11 +122,13 @@ class OnBackend : public testing::TestWithParam<const char*> {
   }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define RECFUSE_TEST_ON_EACH_BACKEND(Suite)                                                \
   using Suite = OnBackend;                                                                 \
   INSTANTIATE_TEST_SUITE_P(                                                                \
       On, Suite,                                                                           \
       testing::Values("portable", "avx2", "avx512", "wide", "grid", "small_grid", "cuda"), \
       [](const auto& backend) { return std::string(backend.param); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace recfuse::test

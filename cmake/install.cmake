@@ -19,7 +19,8 @@ set_target_properties(${installed} PROPERTIES INSTALL_RPATH "${rpath}")
 
 install(FILES ops/export.h DESTINATION include/recfuse/ops)
 install(FILES passes/optimize.h passes/report.h DESTINATION include/recfuse/passes)
-install(FILES runtime/model_file.h runtime/predictor.h runtime/requests.h DESTINATION include/recfuse/runtime)
+install(FILES runtime/model_file.h runtime/predictor.h runtime/recfuse.h runtime/requests.h
+        DESTINATION include/recfuse/runtime)
 install(FILES runtime/recfuse.h DESTINATION include/recfuse)
 
 install(EXPORT recfuse NAMESPACE recfuse:: FILE recfuseTargets.cmake DESTINATION lib/cmake/recfuse)

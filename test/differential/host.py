@@ -4,28 +4,15 @@ import random
 from typing import Dict, List, Optional  # noqa: F401, UP035 - the programs' annotations
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.profiler import record_function  # noqa: F401 - for the programs
+
+from support.box import Box  # noqa: F401 - for the programs
 
 ROWS = 10
 SIGNATURE = (
     "def forward(self, r: Dict[str, Tensor], n: int, keys: List[List[str]]) -> List[Tensor]:"
 )
-
-
-@torch.jit.script
-class Box:
-    def __init__(self, values: Tensor):
-        self.values = values
-        self.cached = torch.jit.annotate(Optional[Tensor], None)
-        self.widths: list[int] = [1]
-
-    def doubled(self) -> Tensor:
-        cached = self.cached
-        if cached is None:
-            cached = self.values * 2
-            self.cached = cached
-        return cached
 
 
 class Host(nn.Module):

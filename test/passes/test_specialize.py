@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 import recfuse
 from support.answers import assert_equal, reloaded
+from support.box import Box
 from support.rewriting import as_module, rewrite
 
 X = torch.tensor([[1.0, -2.0, 3.0], [0.5, 4.0, -1.0]])
@@ -18,21 +19,6 @@ CONTAINERS = (
     "prim::DictConstruct",
     "aten::append",
 )
-
-
-@torch.jit.script
-class Box:
-    def __init__(self, values: Tensor):
-        self.values = values
-        self.cached = torch.jit.annotate(Optional[Tensor], None)
-        self.log = torch.jit.annotate(list[int], [])
-
-    def doubled(self) -> Tensor:
-        cached = self.cached
-        if cached is None:
-            cached = self.values * 2
-            self.cached = cached
-        return cached
 
 
 def test_bookkeeping_is_evaluated_once():

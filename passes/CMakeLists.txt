@@ -38,6 +38,7 @@ recfuse_objects(
   remove_dead_code.cpp
   separate_results.cpp
   specializer/abstract.cpp
+  specializer/arguments.cpp
   specializer/containers.cpp
   specializer/control_flow.cpp
   specializer/emit.cpp
@@ -45,5 +46,6 @@ recfuse_objects(
   specializer/fold.cpp
   specializer/merge.cpp
   specializer/state.cpp
+  state_copier.cpp
   wrap_method_calls.cpp
 )

@@ -31,8 +31,9 @@ class OptimizeCommand final : public Command {
       const ModelFile reloaded = loadModel(draft, device());
       if (options.samples.empty()) return;
       showProgress("verifying");
-      result["verify"] =
-          verify(original.module, reloaded.module, options.samples, {.device = device()});
+      result["verify"] = compareOutcomes(runAll(original.module, options.samples, device()),
+                                         runAll(reloaded.module, options.samples, device()),
+                                         /*exact=*/false);
       if (result["verify"]["ok"] != true) throw Mismatch();
     };
     showProgress("saving");

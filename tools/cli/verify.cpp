@@ -22,8 +22,9 @@ class VerifyCommand final : public Command {
     // Loading for the second too says so if they do not fit it.
     requestsFor(second.module);
     showProgress("verifying");
-    const Json verdict =
-        verify(first.module, second.module, requestsFor(first.module), {device(), exact_});
+    const std::vector<Request> requests = requestsFor(first.module);
+    const Json verdict = compareOutcomes(runAll(first.module, requests, device()),
+                                         runAll(second.module, requests, device()), exact_);
     show(verdict, printVerdict);
     return verdict["ok"] == true ? 0 : kMismatch;
   }

@@ -6,8 +6,9 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
+#include <torch/custom_class.h>
 
-#include "passes/ir.h"
+#include "passes/state_copier.h"
 #include "runtime/model_file.h"
 #include "runtime/requests.h"
 
@@ -89,12 +90,6 @@ class Comparison {
   double largestRounding_ = 0;
 };
 
-struct Outcome {
-  Request arguments;
-  IValue result;
-  std::optional<std::string> error;
-};
-
 Outcome runOnce(jit::Module& module, const Request& request, c10::Device device) {
   Outcome outcome{fitRequest(request, module, device)};
   // Both models draw the same random numbers, and the caller's generator is left as it was.
@@ -102,7 +97,8 @@ Outcome runOnce(jit::Module& module, const Request& request, c10::Device device)
   const at::Tensor state = generator.get_state();
   const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
   try {
-    outcome.result = module.forward(outcome.arguments);
+    // The result may be part of the module's state, which the next request changes.
+    outcome.result = StateCopier(torch::isCustomClass).copy(module.forward(outcome.arguments));
   } catch (const std::exception& error) {
     outcome.error = briefMessage(error);
   }
@@ -111,20 +107,24 @@ Outcome runOnce(jit::Module& module, const Request& request, c10::Device device)
 
 }  // namespace
 
-Json verify(jit::Module a, jit::Module b, const std::vector<Request>& requests,
-            const VerifyOptions& options) {
+std::vector<Outcome> runAll(jit::Module module, const std::vector<Request>& requests,
+                            c10::Device device) {
   const c10::NoGradGuard noGradient;
   // The executor's own optimizations take minutes on a large model, and are not what is being
   // checked.
   const jit::GraphOptimizerEnabledGuard plain(false);
-  for (jit::Module* module : {&a, &b}) {
-    if (module->hasattr("training")) module->eval();
-  }
-  Comparison comparison(options.exact);
+  if (module.hasattr("training")) module.eval();
+  return c10::fmap(requests,
+                   [&](const Request& request) { return runOnce(module, request, device); });
+}
+
+Json compareOutcomes(const std::vector<Outcome>& firsts, const std::vector<Outcome>& seconds,
+                     bool exact) {
+  Comparison comparison(exact);
   std::vector<std::string> errors;
-  for (size_t i = 0; i < requests.size(); ++i) {
-    const Outcome first = runOnce(a, requests[i], options.device);
-    const Outcome second = runOnce(b, requests[i], options.device);
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    const Outcome& first = firsts[i];
+    const Outcome& second = seconds.at(i);
     const std::string name = fmt::format("request {}:", i);
     if (first.error && second.error) {
       errors.push_back(*first.error);
@@ -138,14 +138,14 @@ Json verify(jit::Module a, jit::Module b, const std::vector<Request>& requests,
                        c10::ivalue::Tuple::create(second.arguments),
                        name + " afterwards, argument");
   }
-  if (!errors.empty() && errors.size() == requests.size()) {
+  if (!errors.empty() && errors.size() == firsts.size()) {
     throw Error(
         fmt::format("every request raises in both models, so nothing was verified. The first: {}. "
                     "Give requests that the model accepts.",
                     errors[0]));
   }
   return {{"ok", comparison.differences().empty()},
-          {"requests", requests.size()},
+          {"requests", firsts.size()},
           {"raised_in_both", errors.size()},
           {"largest_rounding", comparison.largestRounding()},
           {"differences", comparison.differences()}};

@@ -5,16 +5,21 @@
 
 namespace recfuse {
 
-struct VerifyOptions {
-  c10::Device device = c10::kCPU;
-  // Otherwise floats may differ by rounding.
-  bool exact = false;
+// What a model did with one request.
+struct Outcome {
+  Request arguments;
+  c10::IValue result;
+  std::optional<std::string> error;
 };
 
-// Runs both modules, in eval mode, on their own copies of each request in turn, and compares the
-// results, the errors and the writes to the request. Their state moves on as it does.
-// Raises Error if every request raises in both, which would show nothing.
-Json verify(torch::jit::Module a, torch::jit::Module b, const std::vector<Request>& requests,
-            const VerifyOptions& options);
+// Runs the module, in eval mode, on a copy of each request in turn. Its state moves on as it does.
+// The outcomes do not hold the module, so only one of two need be in memory.
+std::vector<Outcome> runAll(torch::jit::Module module, const std::vector<Request>& requests,
+                            c10::Device device);
+
+// Compares results, errors and writes to the request. Unless `exact`, floats may differ by
+// rounding. Raises Error if every request raised in both, which would show nothing.
+Json compareOutcomes(const std::vector<Outcome>& firsts, const std::vector<Outcome>& seconds,
+                     bool exact);
 
 }  // namespace recfuse

@@ -3,6 +3,7 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include "passes/state_copier.h"
 #include "runtime/model_file.h"
 #include "runtime/requests.h"
 #include "tools/inspect/profile.h"
@@ -22,7 +23,7 @@ Module moduleOf(const IValue& model, c10::Device device = c10::kCPU) {
 
 // For running a model without moving its owner's state on.
 Module privateCopyOf(const IValue& model, c10::Device device) {
-  return model.isString() ? moduleOf(model, device) : model.toModule().deepcopy();
+  return model.isString() ? moduleOf(model, device) : StateCopier().copy(model).toModule();
 }
 
 // A path, or a tuple of requests.
@@ -49,9 +50,13 @@ std::string verifyModels(const IValue& first, const IValue& second, const IValue
                          const std::string& optionsText) {
   const Json options = Json::parse(optionsText);
   const c10::Device device = deviceOf(options);
-  const Module a = privateCopyOf(first, device);
-  return dump(verify(a, privateCopyOf(second, device), requestsOf(requests, a),
-                     {device, options.at("exact")}));
+  // One copy is gone before the next is made.
+  const auto outcomesOf = [&](const IValue& model) {
+    const Module module = privateCopyOf(model, device);
+    return runAll(module, requestsOf(requests, module), device);
+  };
+  const std::vector<Outcome> expected = outcomesOf(first);
+  return dump(compareOutcomes(expected, outcomesOf(second), options.at("exact")));
 }
 
 std::string profileModels(const IValue& given, const IValue& requests,

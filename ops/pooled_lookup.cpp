@@ -33,9 +33,42 @@ bool idsAreInTable(const PoolJob& job) {
   });
 }
 
-bool poolOnCpu(const std::vector<PoolJob>& jobs) {
+// Takes the first `bags` of a job, which has more.
+PoolJob cutOff(PoolJob& job, int64_t bags) {
+  PoolJob front = job;
+  front.bags = bags;
+  job.bags -= bags;
+  job.output.data += bags * job.output.rowStride;
+  if (job.boundsKind != Bounds::OnePerBag) job.bounds = advance(job.bounds, bags);
+  if (job.boundsKind == Bounds::Starts) {
+    front.idCount = withTyped(job.bounds, [](const auto* starts) { return int64_t{starts[0]}; });
+    return front;
+  }
+  front.idCount =
+      job.boundsKind == Bounds::Lengths ? cpu::simd().sumLengths(front.bounds, bags) : bags;
+  job.idCount -= front.idCount;
+  job.ids = advance(job.ids, front.idCount * job.idStep);
+  if (job.weights != nullptr) job.weights += front.idCount * job.table.elementSize;
+  return front;
+}
+
+std::vector<PoolJob> cutEach(const std::vector<PoolJob>& jobs, int64_t pieces) {
+  std::vector<PoolJob> cut;
+  for (PoolJob job : jobs) {
+    const int64_t bags = (job.bags + pieces - 1) / pieces;
+    while (job.output.data != nullptr && job.bags > bags) cut.push_back(cutOff(job, bags));
+    cut.push_back(job);
+  }
+  return cut;
+}
+
+bool poolOnCpu(std::vector<PoolJob> jobs) {
   int64_t bytes = 0;
   for (const PoolJob& job : jobs) bytes += (job.idCount + job.bags) * job.width * 4;
+  // A few features cannot be shared out evenly.
+  constexpr int64_t kJobsPerThread = 4;
+  const int64_t threads = cpu::threadsFor(bytes);
+  if (threads > 1 && std::ssize(jobs) < threads * kJobsPerThread) jobs = cutEach(jobs, threads);
   const auto pool = cpu::simd().pool;
   std::atomic<bool> valid = true;
   // A feature at a time, so that its table stays in the cache.
@@ -95,8 +128,8 @@ class LookupKernel final : public FusedKernel {
     if (!results) return false;
     if (survey.rows() == 0) return true;
     copier_.copy(survey.inputs(), *results, survey.rows(), device);
-    const std::vector<PoolJob> jobs = jobsFor(tables, bags, *results);
-    if (grid == nullptr) return poolOnCpu(jobs);
+    std::vector<PoolJob> jobs = jobsFor(tables, bags, *results);
+    if (grid == nullptr) return poolOnCpu(std::move(jobs));
     launchPools(*grid, jobs, device);
     return true;
   }

@@ -1,5 +1,5 @@
 // A regrouping whose sources are lookups becomes recfuse::pooled_lookup, which reads their lengths
-// and pools each into its final columns.
+// and pools each into its final columns. A bag that joins no others becomes one of its own.
 #include <algorithm>
 
 #include "ops/fused_op.h"
@@ -16,16 +16,13 @@ struct Bags {
   size_t key = 0;
 };
 
-std::optional<std::string> obstacleTo(Node* lookup, Node* regroup, PassContext& context) {
+std::optional<std::string> obstacleTo(Node* lookup, PassContext& context) {
   const auto table = constantTensor(lookup->input(0));
   if (!table) return "its table is not a constant";
   if (table->dim() != 2 || table->stride(1) != 1 || table->size(1) == 0 ||
-      !isKernelFloat(table->scalar_type())) {
+      table->size(1) > kMaxPlanValue || !isKernelFloat(table->scalar_type())) {
     return "its table is not a float32, float16 or bfloat16 matrix of dense rows";
   }
-  if (onlyUser(lookup->output(0)) != regroup->input(1)->node()) return "its result has other users";
-  if (!context.aliases.canMove(lookup, regroup))
-    return "something is written between it and its cat";
   if (isOp(lookup, "aten::embedding")) {
     return context.facts.assumeRank(lookup->input(1), 1)
                ? std::nullopt
@@ -44,41 +41,37 @@ std::optional<std::string> obstacleTo(Node* lookup, Node* regroup, PassContext& 
   return std::nullopt;
 }
 
+// Builds one fused node, in the place of `anchor`.
 class LookupFuser {
  public:
-  LookupFuser(PassContext& context, Node* regroup, std::vector<Node*>& replaced,
-              std::unordered_set<Node*>& explained)
-      : context_(context), regroup_(regroup), replaced_(replaced), explained_(explained) {}
+  LookupFuser(PassContext& context, Node* anchor, std::unordered_set<Node*>& replaced)
+      : context_(context), anchor_(anchor), replaced_(replaced) {}
 
-  void run() {
-    const auto columns = decodePlan<ColumnPlan>(regroup_->input(0)->node()->s(c10::attr::value));
-    const std::vector<Value*> sources = regroup_->input(1)->node()->inputs().vec();
+  void fuseRegrouping() {
+    const auto columns = decodePlan<ColumnPlan>(anchor_->input(0)->node()->s(c10::attr::value));
+    const std::vector<Value*> sources = anchor_->input(1)->node()->inputs().vec();
     if (columns.inputCount() != columns.sources.size()) return;
     // The op wants its features first.
     std::vector<size_t> order;
     std::vector<size_t> others;
     for (size_t i = 0; i < sources.size(); ++i) {
-      (columns.sources[i].broadcast == Broadcast::None && addFeature(sources[i]) ? order : others)
-          .push_back(i);
+      const bool pools = columns.sources[i].broadcast == Broadcast::None && canPool(sources[i]);
+      (pools ? order : others).push_back(i);
     }
     // Under FBGEMM's rules the first source sets the rows, and must stay first.
     if (order.empty() || (columns.fbgemmRules && order[0] != 0)) return;
+    for (const size_t i : order) addFeature(sources[i]->node());
     order.insert(order.end(), others.begin(), others.end());
     for (const size_t i : others) inputs_.push_back(sources[i]);
     plan_.columns = reorderSources(columns, order);
+    emit(anchor_->outputs(), anchor_->input(2));
+  }
 
-    Value* tables = ConstantPool::listIn(context_.graph);
-    const Builder here(regroup_);
-    const auto results =
-        here.fused("pooled_lookup", encodePlan(plan_),
-                   {tables, here.tensors(inputs_), regroup_->input(2)}, regroup_->outputs().size());
-    for (size_t i = 0; i < results.size(); ++i)
-      context_.aliases.replace(regroup_->output(i), results[i]);
-    context_.remarks.applied(regroup_, "fused {} lookups and {} scans into {} outputs",
-                             plan_.features.size(), scans_, results.size());
-    replaced_.insert(replaced_.end(), absorbed_.begin(), absorbed_.end());
-    replaced_.push_back(regroup_);
-    explained_.insert(absorbed_.begin(), absorbed_.end());
+  void fuseAlone() {
+    addFeature(anchor_);
+    const int64_t width = anchor_->input(0)->node()->t(c10::attr::value).size(1);
+    plan_.columns = {{{.width = width}}, {{{0, 0, width}}}};
+    emit(anchor_->output(0), Builder(anchor_).constant(IValue()));
   }
 
  private:
@@ -95,14 +88,29 @@ class LookupFuser {
     return reordered;
   }
 
-  bool addFeature(Value* source) {
+  void emit(c10::ArrayRef<Value*> old, Value* repeats) {
+    Value* tables = ConstantPool::listIn(context_.graph);
+    const Builder here(anchor_);
+    const auto results = here.fused("pooled_lookup", encodePlan(plan_),
+                                    {tables, here.tensors(inputs_), repeats}, old.size());
+    for (size_t i = 0; i < results.size(); ++i) context_.aliases.replace(old[i], results[i]);
+    context_.remarks.applied(anchor_, "fused {} lookups and {} scans into {} outputs",
+                             plan_.features.size(), scans_, results.size());
+    replaced_.insert(anchor_);
+  }
+
+  bool canPool(Value* source) {
     Node* lookup = source->node();
-    if (lookupBehind(source) != lookup) return false;
-    if (const auto obstacle = obstacleTo(lookup, regroup_, context_)) {
-      if (explained_.insert(lookup).second)
-        context_.remarks.declined(lookup, "a lookup stays: {}", *obstacle);
-      return false;
-    }
+    if (lookupBehind(source) != lookup || obstacleTo(lookup, context_)) return false;
+    const char* reason = nullptr;
+    if (!context_.aliases.canMove(lookup, anchor_)) reason = "something is written between them";
+    if (onlyUser(source) != anchor_->input(1)->node()) reason = "its result has other users";
+    if (reason != nullptr)
+      context_.remarks.declined(lookup, "a lookup stays apart from its cat: {}", reason);
+    return reason == nullptr;
+  }
+
+  void addFeature(Node* lookup) {
     const Bags bags = bagsOf(lookup);
     PlanWriter spelling;
     bags.spec.scan.write(spelling.choice(bags.spec.bounds).count(bags.spec.packedKeys));
@@ -117,8 +125,7 @@ class LookupFuser {
     plan_.features.push_back({found->second, bags.key, context_.constants.indexOf(table),
                               constantInt(argument(lookup, "mode")) == 1, bags.spec.weighted,
                               featureName(lookup->input(1), table)});
-    absorbed_.push_back(lookup);
-    return true;
+    replaced_.insert(lookup);
   }
 
   std::string featureName(const Value* ids, const at::Tensor& table) const {
@@ -129,10 +136,10 @@ class LookupFuser {
     return name.empty() ? fmt::format("#{}", plan_.features.size()) : name;
   }
 
-  // The node's result is made at the regrouping instead.
+  // The node's result is made at the anchor instead.
   bool canAbsorb(Node* node) const {
-    return context_.aliases.canMove(node, regroup_) &&
-           context_.aliases.isUnchangedBetween(node->output(0), node, regroup_);
+    return context_.aliases.canMove(node, anchor_) &&
+           context_.aliases.isUnchangedBetween(node->output(0), node, anchor_);
   }
 
   std::optional<ScanMatch> scanBehind(Value* offsets) {
@@ -148,14 +155,16 @@ class LookupFuser {
     Bags bags{{.bounds = hasLast ? Bounds::Offsets : Bounds::Starts, .weighted = isGiven(weights)},
               {lookup->input(1), lookup->input(2)}};
     if (bags.spec.weighted) bags.inputs.push_back(weights);
-    if (auto packed = hasLast ? packedBags(bags) : std::nullopt) return *packed;
+    // For one key, reading the lengths of all would cost more than it saves.
+    if (auto packed = hasLast && lookup != anchor_ ? packedBags(bags) : std::nullopt)
+      return *packed;
     const auto scan = scanBehind(bags.inputs[1]);
     if (scan && scan->offsets == bags.inputs[1] &&
         scan->spec.kind == (hasLast ? ScanKind::Complete : ScanKind::Exclusive)) {
       bags.spec.bounds = Bounds::Lengths;
       bags.spec.scan = scan->spec;
       bags.inputs[1] = scan->lengths;
-      absorbed_.insert(absorbed_.end(), scan->nodes.begin(), scan->nodes.end());
+      replaced_.insert(scan->nodes.begin(), scan->nodes.end());
     }
     return bags;
   }
@@ -191,17 +200,15 @@ class LookupFuser {
       bags.inputs[i] = split->input(0);
     }
     bags.inputs[1] = scan->lengths;
-    absorbed_.insert(absorbed_.end(), nodes.begin(), nodes.end());
+    replaced_.insert(nodes.begin(), nodes.end());
     return bags;
   }
 
   PassContext& context_;
-  Node* regroup_;
-  std::vector<Node*>& replaced_;
-  std::unordered_set<Node*>& explained_;
+  Node* anchor_;
+  std::unordered_set<Node*>& replaced_;
   LookupPlan plan_;
   std::vector<Value*> inputs_;
-  std::vector<Node*> absorbed_;
   std::map<std::pair<std::string, std::vector<Value*>>, size_t> bagIndices_;
   size_t scans_ = 0;
 };
@@ -210,21 +217,23 @@ class LookupFuser {
 
 void fuseLookups(PassContext& context) {
   const std::vector<Node*> nodes = allNodes(context.graph.block());
-  std::vector<Node*> replaced;
-  std::unordered_set<Node*> explained;
+  std::unordered_set<Node*> replaced;
   for (Node* node : nodes) {
     if (isOp(node, fixedOpName("regroup", node->outputs().size())))
-      LookupFuser(context, node, replaced, explained).run();
+      LookupFuser(context, node, replaced).fuseRegrouping();
   }
   for (Node* node : nodes) {
-    if (!node->outputs().empty() && lookupBehind(node->output(0)) == node &&
-        !explained.contains(node)) {
-      context.remarks.declined(node,
-                               "a lookup stays: its result does not go straight into a cat, stack "
-                               "or regrouping of columns");
+    if (node->outputs().empty() || lookupBehind(node->output(0)) != node || replaced.contains(node))
+      continue;
+    if (const auto obstacle = obstacleTo(node, context)) {
+      context.remarks.declined(node, "a lookup stays: {}", *obstacle);
+    } else if (isOp(node, "aten::embedding")) {
+      context.remarks.declined(node, "a lookup stays: it only copies rows, and goes into no cat");
+    } else {
+      LookupFuser(context, node, replaced).fuseAlone();
     }
   }
-  destroyUnused(replaced);
+  destroyUnused({replaced.begin(), replaced.end()});
 }
 
 }  // namespace recfuse

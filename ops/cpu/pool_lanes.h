@@ -59,11 +59,11 @@ __attribute__((noinline)) bool poolColumns(const PoolJob& shared, int64_t column
   };
   const bool large = job.tableRows * job.table.rowStride > kPrefetchTableBytes;
   const int64_t prefetchEnd = large ? job.idCount : 0;
-  for (int64_t i = 0; i < kPrefetchDistance && i < prefetchEnd; ++i) prefetch(i);
+  int64_t i = job.boundsKind == Bounds::Starts ? integerAt(job.bounds, 0) : 0;
+  for (int64_t at = i; at < i + kPrefetchDistance && at < prefetchEnd; ++at) prefetch(at);
   // Adding to -0 copies a row exactly; a sum starts from +0.
   const auto zero = splat<N>(job.boundsKind == Bounds::OnePerBag ? -0.0F : 0.0F);
 
-  int64_t i = 0;
   for (int64_t bag = 0; bag < job.bags; ++bag, out += job.output.rowStride) {
     const int64_t end = endOfBag(job, bag, i);
     const int64_t length = end - i;

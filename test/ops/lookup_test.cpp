@@ -88,6 +88,26 @@ TEST_P(Lookup, MoreFeaturesThanALaunchHoldsOnSeveralThreads) {
               {embeddingBag(tables[0], ids, lengths, false).tile({1, 70})}));
 }
 
+TEST_P(Lookup, OneLargeFeatureIsSharedAmongThreads) {
+  const Tensors tables{at::randn({50, 64})};
+  const at::Tensor lengths = at::randint(4, {2001}, at::kInt);
+  const at::Tensor offsets = at::constant_pad_nd(lengths.cumsum(0), {1, 0});
+  const at::Tensor ids = at::randint(50, {lengths.sum().item<int64_t>()}, at::kLong);
+  const at::Tensor weights = at::randn(ids.sizes());
+  const std::vector<std::pair<Bounds, at::Tensor>> cases{{Bounds::Lengths, lengths},
+                                                         {Bounds::Offsets, offsets},
+                                                         {Bounds::Starts, offsets.slice(0, 0, -1)}};
+  for (const auto& [bounds, given] : cases) {
+    const LookupPlan plan = sideBySide({.bounds = bounds, .weighted = true}, tables, false);
+    EXPECT_TRUE(areSame(run(kPooledLookup, plan, {tables, Tensors{ids, given, weights}}),
+                        {embeddingBag(tables[0], ids, lengths, false, weights)}));
+  }
+  const at::Tensor strided = ids.slice(0, 0, std::nullopt, 2);
+  EXPECT_TRUE(areSame(run(kPooledLookup, sideBySide({.bounds = Bounds::OnePerBag}, tables, false),
+                          {tables, Tensors{strided}}),
+                      {tables[0].index_select(0, strided)}));
+}
+
 TEST_P(Lookup, BadRequestsAreErrors) {
   if (isGpu()) GTEST_SKIP() << "a device assert would end the other tests' context";
   const Tensors tables{at::randn({9, 4}), at::randn({5, 4})};

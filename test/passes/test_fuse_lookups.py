@@ -175,6 +175,15 @@ def test_ids_written_before_the_cat_are_not_read_late():
     assert rewrite(Written(), [(torch.randint(1, 10, (5, 3)),)]).declined("something is written")
 
 
+def test_bag_that_joins_no_cat_is_fused_alone():
+    class Summed(Bags):
+        def forward(self, ids: list[Tensor], offsets: list[Tensor]):
+            return self.tables[1](ids[0], offsets[0]) + self.tables[4](ids[1], offsets[1])
+
+    ops = rewrite(Summed(mode="mean"), [bags(5, False)], odd_bags(False)).ops
+    assert (ops["recfuse::pooled_lookup_1"], ops["aten::embedding_bag"]) == (2, 0)
+
+
 def test_tables_are_not_copied():
     model = torch.jit.script(Cat())
     pointers = {tensor.data_ptr() for tensor in recfuse.optimize(model).recfuse_constants}

@@ -68,9 +68,10 @@ class DuplicateMerger {
                               "aten::slice",       "aten::view",      "aten::unbind",
                               "prim::GetAttr",     "prim::ListUnpack"};
     const c10::Symbol kind = node->kind();
-    if (node->outputs().empty() || !isRepeatable(node) || hasMark(node, Mark::Mutable) ||
-        kind == c10::prim::isinstance || kind == c10::prim::TupleSlice ||
-        (kind == c10::prim::GetAttr && attributesChange_)) {
+    // The key leaves out attributes, such as the types of an isinstance or the mark on a mutable
+    // list.
+    if (node->outputs().empty() || !isRepeatable(node) ||
+        (kind == c10::prim::GetAttr ? attributesChange_ : node->hasAttributes())) {
       return false;
     }
     const bool isView = kViews.contains(nameOf(node)) || isSplit(node);

@@ -43,11 +43,12 @@ constexpr DtypeSet dtypeBit(c10::ScalarType dtype) {
 
 enum class Presence : uint8_t { Present, Absent, None };
 
-// A place in the request: an item of an earlier part. Part 0 is the tuple of arguments.
+// A place in the request: an item of an earlier part. Part 0 is the tuple of arguments. No two
+// parts may be the same object.
 struct RequestPart {
   size_t parent = 0;
   int64_t index = 0;
-  std::optional<std::string> key;  // for a dict, instead of the index
+  std::optional<std::string> key;  // for a dict or an object, instead of the index
   Presence presence = Presence::Present;
   DtypeSet dtypes = kAnyDtype;
   bool contiguous = false;

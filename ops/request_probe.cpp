@@ -1,8 +1,10 @@
 #include "ops/request_probe.h"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/class_type.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace recfuse {
 namespace {
@@ -24,6 +26,10 @@ bool isStrided(const at::Tensor& tensor) {
 
 std::optional<c10::IValue> findItem(const c10::IValue& parent, const c10::IValue& key,
                                     int64_t index) {
+  if (key.isString() && parent.isObject()) {
+    const auto slot = parent.toObjectRef().type()->findAttributeSlot(key.toStringRef());
+    return slot ? std::optional(parent.toObjectRef().getSlot(*slot)) : std::nullopt;
+  }
   if (key.isString()) {
     if (!parent.isGenericDict()) return std::nullopt;
     const auto dict = parent.toGenericDict();
@@ -63,12 +69,14 @@ bool RequestMatcher::matches(c10::Device modelDevice, const c10::IValue& argumen
   if (plan_.device == DeviceRule::Cuda && !modelDevice.is_cuda()) return false;
   std::vector<c10::IValue> values(plan_.parts.size());
   values[0] = arguments;
+  std::unordered_set<const void*> objects;
   for (size_t i = 1; i < values.size(); ++i) {
     const RequestPart& part = plan_.parts[i];
     auto found = findItem(values[part.parent], keys_[i], part.index);
     if (found.has_value() == (part.presence == Presence::Absent)) return false;
     if (!found) continue;
     if (!partMatches(part, *found, modelDevice)) return false;
+    if (found->isObject() && !objects.insert(found->internalToPointer()).second) return false;
     values[i] = std::move(*found);
   }
   return conditionsHold(values);

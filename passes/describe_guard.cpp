@@ -48,13 +48,19 @@ std::vector<std::string> describePart(const RequestPart& part) {
 
 }  // namespace
 
-std::vector<std::string> describeGuard(const RequestPlan& plan, const c10::FunctionSchema& schema) {
+std::vector<std::string> describeGuard(const Assumptions::Guard& guard,
+                                       const c10::FunctionSchema& schema) {
+  const RequestPlan& plan = guard.plan;
   std::vector<std::string> lines;
   if (plan.device != DeviceRule::Any) lines.emplace_back("the request is on the model's device");
   std::vector<std::string> parts(1);
   for (const RequestPart& part : c10::ArrayRef(plan.parts).slice(1)) {
-    const std::string step =
-        part.key ? fmt::format("[{:?}]", *part.key) : fmt::format("[{}]", part.index);
+    std::string step = fmt::format("[{}]", part.index);
+    if (part.key) {
+      const bool isField =
+          withoutOptional(guard.partTypes[part.parent])->kind() == c10::TypeKind::ClassType;
+      step = isField ? "." + *part.key : fmt::format("[{:?}]", *part.key);
+    }
     parts.push_back(part.parent == 0
                         ? schema.arguments()[static_cast<size_t>(part.index) + 1].name()
                         : parts[part.parent] + step);

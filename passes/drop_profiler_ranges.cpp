@@ -1,7 +1,6 @@
 // Removes `with record_function(...)`, which Static Runtime refuses and no fusion could cross.
 // Any other `with` stays: its exit must also run when the block raises.
 #include <torch/csrc/jit/api/function_impl.h>
-#include <torch/csrc/jit/passes/inliner.h>
 
 #include <algorithm>
 
@@ -18,8 +17,7 @@ bool isProfilerOp(const Node* node) {
 bool onlyProfiles(const c10::ClassType& type, const char* methodName) {
   const jit::GraphFunction* method = jit::tryToGraphFunction(type.getMethod(methodName));
   if (method == nullptr) return false;
-  const auto graph = method->graph()->copy();
-  jit::Inline(*graph);
+  const auto graph = inlinedCopy(*method->graph());
   const std::vector<Node*> nodes = allNodes(graph->block());
   return std::ranges::any_of(nodes, isProfilerOp) && std::ranges::all_of(nodes, [](Node* node) {
            const bool storesHandle =

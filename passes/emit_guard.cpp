@@ -6,6 +6,8 @@
 namespace recfuse {
 namespace {
 
+bool isObject(const Value* value) { return value->type()->kind() == c10::TypeKind::ClassType; }
+
 // Checks go in stages. Each stage is inside the branch where all earlier ones passed, so that no
 // node can raise.
 class StockGuard {
@@ -29,6 +31,7 @@ class StockGuard {
         endStage();
       }
     }
+    checkObjectsDiffer();
     checkDevices();
     checkConditions();
     Value* result = allOfStage();
@@ -69,7 +72,8 @@ class StockGuard {
 
   void checkExists(size_t /*index*/, const RequestPart& part) {
     Value* parent = parts_[part.parent];
-    if (parent == nullptr || parent->type()->kind() == c10::TypeKind::TupleType) return;
+    if (parent == nullptr || parent->type()->kind() == c10::TypeKind::TupleType || isObject(parent))
+      return;
     Value* exists = part.key ? test("aten::__contains__", {parent, stepOf(part)})
                              : test("aten::gt", {integer("aten::len", parent), stepOf(part)});
     tests_.push_back(part.presence == Presence::Absent ? test("aten::__not__", exists) : exists);
@@ -80,6 +84,9 @@ class StockGuard {
     Value* parent = parts_[part.parent];
     if (parent == nullptr) {
       parts_[index] = graph_.inputs()[static_cast<size_t>(part.index) + 1];
+    } else if (isObject(parent)) {
+      parts_[index] = here_.op("prim::GetAttr", parent, types_[index]);
+      parts_[index]->node()->s_(c10::attr::name, part.key.value());
     } else {
       const bool isTuple = parent->type()->kind() == c10::TypeKind::TupleType;
       parts_[index] = here_.op(isTuple ? "prim::TupleIndex" : "aten::__getitem__",
@@ -106,6 +113,15 @@ class StockGuard {
     tests_.push_back(codes.size() == 1
                          ? test("aten::eq", {dtype, here_.constant(codes[0])})
                          : test("aten::__contains__", {here_.integers(codes), dtype}));
+  }
+
+  void checkObjectsDiffer() {
+    std::vector<Value*> earlier;
+    for (Value* part : parts_) {
+      if (part == nullptr || !isObject(part)) continue;
+      for (Value* other : earlier) tests_.push_back(test("aten::__isnot__", {part, other}));
+      earlier.push_back(part);
+    }
   }
 
   void checkDevices() {

@@ -11,6 +11,7 @@ namespace recfuse {
 Value* emitGuard(const Assumptions::Guard& guard, Block* block, bool stockOps);
 
 // A line for each thing that is checked.
-std::vector<std::string> describeGuard(const RequestPlan& plan, const c10::FunctionSchema& schema);
+std::vector<std::string> describeGuard(const Assumptions::Guard& guard,
+                                       const c10::FunctionSchema& schema);
 
 }  // namespace recfuse

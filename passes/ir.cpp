@@ -1,5 +1,7 @@
 #include "passes/ir.h"
 
+#include <torch/csrc/jit/passes/inliner.h>
+
 #include <algorithm>
 
 #include "ops/fused_op.h"
@@ -9,9 +11,10 @@ namespace recfuse {
 namespace {
 
 c10::Symbol symbolOf(Mark which) {
-  static const std::array symbols{c10::Symbol::attr("recfuse_mutable"),
-                                  c10::Symbol::attr("recfuse_on_host"),
-                                  c10::Symbol::attr("recfuse_on_model_device")};
+  static const std::array symbols{
+      c10::Symbol::attr("recfuse_mutable"), c10::Symbol::attr("recfuse_on_host"),
+      c10::Symbol::attr("recfuse_on_model_device"), c10::Symbol::attr("recfuse_on_entry"),
+      c10::Symbol::attr("recfuse_known_write")};
   return symbols.at(static_cast<size_t>(which));
 }
 
@@ -47,6 +50,10 @@ bool holdsTensor(const TypePtr& type) {
   return holdsType(type, [](const TypePtr& inner) {
     return inner->kind() == c10::TypeKind::TensorType || inner->kind() == c10::TypeKind::AnyType;
   });
+}
+
+TypePtr withoutOptional(const TypePtr& type) {
+  return type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type;
 }
 
 TypePtr plainType(const TypePtr& type) {
@@ -126,6 +133,14 @@ std::vector<Node*> allNodes(Block* block) {
   std::vector<Node*> nodes;
   collectNodes(block, nodes);
   return nodes;
+}
+
+std::shared_ptr<Graph> inlinedCopy(Graph& graph) {
+  std::shared_ptr<Graph> copy = graph.copy();
+  const auto canInline = [](Node* node) { return jit::tryToGraphFunction(node) != nullptr; };
+  // torch inlines only one level of a function that was first used with its optimizer off.
+  while (std::ranges::any_of(allNodes(copy->block()), canInline)) jit::Inline(*copy);
+  return copy;
 }
 
 void copyOrigin(const Node* from, Node* to) {

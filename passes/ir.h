@@ -34,6 +34,7 @@ bool holdsType(const TypePtr& type, const std::function<bool(const TypePtr&)>& t
 bool isContainer(const TypePtr& type);
 inline bool holdsContainer(const TypePtr& type) { return holdsType(type, isContainer); }
 bool holdsTensor(const TypePtr& type);
+TypePtr withoutOptional(const TypePtr& type);
 // Without the shapes that tracing records.
 TypePtr plainType(const TypePtr& type);
 
@@ -42,6 +43,8 @@ enum class Mark : uint8_t {
   Mutable,        // a list or dict that the graph may change or pass on
   OnHost,         // a constant that stays on the CPU wherever the model is
   OnModelDevice,  // a tensor attribute that is never reassigned
+  OnEntry,        // a field of an argument, read before anything else happens
+  KnownWrite,     // a store in a field, of which the specializer took note
 };
 void mark(Node* node, Mark which);
 bool hasMark(const Node* node, Mark which);
@@ -71,6 +74,9 @@ Node* onlyUser(const Value* value);
 
 // Parents before their blocks' nodes. A copy, so that the caller may edit the graph.
 std::vector<Node*> allNodes(Block* block);
+
+// A copy of the graph, with every call of a scripted function or method inlined.
+std::shared_ptr<Graph> inlinedCopy(Graph& graph);
 
 // The source line, and the calls that led to it.
 void copyOrigin(const Node* from, Node* to);

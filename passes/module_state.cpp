@@ -9,6 +9,11 @@ namespace recfuse {
 
 bool isTorchBind(const IValue& value) { return torch::isCustomClass(value); }
 
+bool isTorchBind(const TypePtr& type) {
+  const auto known = type->cast<c10::ClassType>();
+  return known && known->name()->prefix().starts_with("__torch__.torch.classes");
+}
+
 void forEachChild(const IValue& value, const std::function<void(const IValue&)>& visit) {
   if (value.isList()) std::ranges::for_each(value.toListRef(), visit);
   if (value.isTuple()) std::ranges::for_each(value.toTupleRef().elements(), visit);

@@ -54,6 +54,7 @@ class ModuleState {
 
 // A C++ object, whose insides cannot be seen.
 bool isTorchBind(const IValue& value);
+bool isTorchBind(const TypePtr& type);
 
 // Calls `visit` for each value that `value` holds directly.
 void forEachChild(const IValue& value, const std::function<void(const IValue&)>& visit);

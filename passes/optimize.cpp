@@ -117,7 +117,7 @@ class ModuleRewriter {
       report.after = countNodes(methods.back().graph->block());
       report.fastPath = countNodes(versions[0].graph->block());
       if (const auto& guard = versions[0].guard)
-        report.guard = describeGuard(guard->plan, source.schema);
+        report.guard = describeGuard(*guard, source.schema);
       report.remarks.insert(report.remarks.end(), versions[0].remarks.begin(),
                             versions[0].remarks.end());
     }

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/jit/passes/constant_propagation.h>
 #include <torch/csrc/jit/passes/dead_code_elimination.h>
-#include <torch/csrc/jit/passes/inliner.h>
 
 #include <algorithm>
 
@@ -119,8 +118,7 @@ bool Pipeline::runs(std::string_view pass) const {
 }
 
 std::shared_ptr<Graph> Pipeline::prepare(const jit::Method& method, Remarks& remarks) const {
-  std::shared_ptr<Graph> graph = method.graph()->copy();
-  jit::Inline(*graph);
+  std::shared_ptr<Graph> graph = inlinedCopy(*method.graph());
   // What torch drops cannot raise in the original, and so must not raise here.
   jit::ConstantPropagationImmutableTypes(graph);
   jit::EliminateDeadCode(graph);

@@ -154,7 +154,7 @@ void Aliases::noteEffects(Node* node) {
       visible |= isShared(part) || part->node()->kind() == c10::prim::Constant;
       groups_[index].written |= !onlyContainer;
       groups_[index].reshaped |= !onlyContainer && reshapes(node, i);
-      if (!isShared(part)) return;
+      if (!isShared(part) || hasMark(node, Mark::KnownWrite)) return;
       holdsType(type, [&](const TypePtr& inner) {
         const auto isSame = [&](const TypePtr& known) { return *known == *inner; };
         if (isContainer(inner) && std::ranges::none_of(writtenSharedTypes_, isSame))

@@ -22,7 +22,8 @@ class Aliases {
   bool isShared(Value* value) const { return find(value) == root(kOutside); }
   // It may outlive the call.
   bool escapes(Value* value) const { return isShared(value) || groupOf(value).returned; }
-  // Whether the graph may change a value of this type that the request or the module holds.
+  // Whether the graph may change a value of this type that the request or the module holds, in a
+  // way that the specializer took no note of.
   bool writesShared(const TypePtr& type) const;
 
   // Nothing that the caller could notice happens between two nodes of one block, so an error may

@@ -41,6 +41,7 @@ class Facts {
 
   // Where in the request the value is.
   std::optional<PartId> partOf(Value* value);
+  bool trustsRequestContainers() const { return !distrust_.requestContainers; }
 
   // For an int or a bool.
   LinearSum integer(Value* value);

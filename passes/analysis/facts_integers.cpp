@@ -189,9 +189,9 @@ std::optional<int64_t> Facts::listLength(Value* list) {
   }
   const auto lengthOf = [&](Value* other) -> std::optional<int64_t> {
     if (const auto elements = listElements(other)) return elements->size();
-    return isOp(other->node(), "prim::tolist") && makerOfList(other, node) != nullptr
-               ? listLength(other)
-               : std::nullopt;
+    const bool isFixed = isOp(other->node(), "prim::tolist") ? makerOfList(other, node) != nullptr
+                                                             : partOf(other).has_value();
+    return isFixed ? listLength(other) : std::nullopt;
   };
   if (isSplit(node) && !isInt(node->input(1))) return lengthOf(node->input(1));
   if (isOp(node, "fbgemm::permute_multi_embedding") || isOp(node, "fbgemm::regroup_keyed_tensor")) {

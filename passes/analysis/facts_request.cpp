@@ -38,7 +38,7 @@ bool isTableBatchedLookup(const Node* node) {
 std::optional<PartId> Facts::itemOf(Value* container, const IValue& indexOrKey,
                                     const TypePtr& type) {
   const c10::TypeKind kind = container->type()->kind();
-  const bool named = kind == c10::TypeKind::DictType
+  const bool named = kind == c10::TypeKind::DictType || kind == c10::TypeKind::ClassType
                          ? indexOrKey.isString()
                          : indexOrKey.isInt() && indexOrKey.toInt() >= 0;
   const bool canChange = kind != c10::TypeKind::TupleType;
@@ -58,6 +58,8 @@ std::optional<PartId> Facts::partOf(Value* value) {
     return assumptions_.part(0, offset - 1, value->type());
   }
   if (node->kind() == c10::prim::unchecked_cast) return partOf(node->input());
+  if (hasMark(node, Mark::OnEntry))
+    return itemOf(node->input(), node->s(c10::attr::name), value->type());
   if (node->kind() == c10::prim::ListUnpack || node->kind() == c10::prim::TupleUnpack) {
     return itemOf(node->input(), offset, value->type());
   }

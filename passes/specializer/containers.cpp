@@ -89,9 +89,7 @@ bool Specializer::runConstructor(Node* node, const Abstracts& inputs) {
   Cell cell{.type = plainType(node->output()->type())};
   if (kind == c10::prim::ListConstruct) cell.items = inputs;
   if (kind == c10::prim::CreateObject) {
-    if (cell.type->expectRef<c10::ClassType>().name()->prefix().starts_with(
-            "__torch__.torch.classes"))
-      return false;
+    if (isTorchBind(cell.type)) return false;
     for (const TypePtr& field : cell.type->containedTypes())
       cell.items.push_back(Abstract::unset(field));
   }
@@ -117,7 +115,7 @@ bool Specializer::runAttribute(Node* node, const Abstracts& inputs) {
   if (object.kind == Kind::Cell) {
     const size_t slot = object.type->expectRef<c10::ClassType>().getAttributeSlot(name);
     if (!writes) return bind(node, heap_.read(object.cell).items[slot]);
-    heap_.write(object.cell).items[slot] = inputs[1];
+    storeField(object.cell, slot, inputs[1]);
     return true;
   }
   if (object.kind != Kind::State) return false;
@@ -139,7 +137,7 @@ bool Specializer::runItemAccess(Node* node, const Abstracts& inputs) {
   const Abstract& container = inputs[0];
   const bool known = container.kind == Kind::Cell || (!writes && container.kind == Kind::State);
   const Cell* cell = known ? contentsOf(container) : nullptr;
-  if (cell == nullptr) return false;
+  if (cell == nullptr || (writes && cell->mirrored != nullptr)) return false;
 
   if (name == "aten::len") return bind(node, Abstract::of(std::ssize(cell->items)));
   if (name == "prim::ListUnpack")
@@ -179,7 +177,7 @@ bool Specializer::runRearrangement(Node* node, const Abstracts& inputs) {
   };
   if (schema == nullptr || std::ranges::none_of(schema->arguments(), isGeneric)) return false;
   const bool writes = writesTo(node, 0);
-  if (writes && inputs[0].kind != Kind::Cell) return false;
+  if (writes && (inputs[0].kind != Kind::Cell || isMirror(inputs[0]))) return false;
 
   Abstracts table;
   const auto standIn = [&](const Abstract& item) {

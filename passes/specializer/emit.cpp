@@ -103,7 +103,7 @@ Value* Specializer::use(const Abstract& given) {
     case Kind::Unset: return append(c10::prim::Uninitialized, {}, {value.type})->output();
     case Kind::Constant: return constant(value);
     case Kind::Runtime: return value.value;
-    case Kind::Cell: return escape(value.cell);
+    case Kind::Cell: return isMirror(value) ? heap_.read(value.cell).mirrored : escape(value.cell);
     case Kind::State:
       // An object's methods, which might run elsewhere, could change any field.
       if (holdsType(value.type,
@@ -159,13 +159,12 @@ Value* Specializer::escape(CellId id) {
   const Cell cell = heap_.read(id);
   if (cell.escaped != nullptr) return cell.escaped;
   Value* made = nullptr;
-  if (const auto type = cell.type->cast<c10::ClassType>()) {
-    made = append(c10::prim::CreateObject, {}, {type})->output();
+  if (cell.mirrored != nullptr) {
+    made = cell.mirrored;
+  } else if (cell.type->kind() == c10::TypeKind::ClassType) {
+    made = append(c10::prim::CreateObject, {}, {cell.type})->output();
     for (size_t slot = 0; slot < cell.items.size(); ++slot) {
-      if (cell.items[slot].kind == Kind::Unset) continue;
-      Value* field = use(cell.items[slot]);
-      append(c10::prim::SetAttr, {made, field}, {})
-          ->s_(c10::attr::name, type->getAttributeName(slot));
+      if (cell.items[slot].kind != Kind::Unset) setField(made, slot, cell.items[slot]);
     }
   } else {
     made = construct(cell, [&](const Abstract& item) { return use(item); });
@@ -173,6 +172,13 @@ Value* Specializer::escape(CellId id) {
   }
   heap_.write(id) = {.type = cell.type, .escaped = made};
   return made;
+}
+
+void Specializer::setField(Value* object, size_t slot, const Abstract& item) {
+  const std::string& name = object->type()->expectRef<c10::ClassType>().getAttributeName(slot);
+  Value* field = use(item);
+  mark(append(c10::prim::SetAttr, {object, field}, {})->s_(c10::attr::name, name),
+       Mark::KnownWrite);
 }
 
 }  // namespace recfuse

@@ -1,6 +1,5 @@
 // The walk over the original graph, and the nodes that only pass values around.
 #include <torch/csrc/jit/api/function_impl.h>
-#include <torch/csrc/jit/passes/inliner.h>
 
 #include <algorithm>
 
@@ -12,10 +11,10 @@ Specialized Specializer::run(Graph& source) {
   result_.graph = std::make_shared<Graph>();
   block_ = result_.graph->block();
   source_ = source.return_node();
-  for (Value* input : source.inputs()) {
-    Value* copy = result_.graph->addInput()->copyMetadata(input)->setType(plainType(input->type()));
-    values_[input] = Abstract::runtime(copy);
-  }
+  for (Value* input : source.inputs())
+    result_.graph->addInput()->copyMetadata(input)->setType(plainType(input->type()));
+  for (Value* input : source.inputs().slice(1))
+    values_[input] = fromArgument(result_.graph->inputs()[input->offset()]);
   Value* self = source.inputs()[0];
   values_[self] = fromState(state_.module()._ivalue(),
                             std::make_shared<StatePath>(StatePath{.type = self->type()}));
@@ -75,8 +74,7 @@ Specializer::Flow Specializer::runCall(Node* node, const Abstracts& inputs) {
     if (!runQueueCall(node, inputs)) emit(node, inputs);
     return Flow::Continues;
   }
-  const std::shared_ptr<Graph> callee = callees_.emplace_back(method->graph()->copy());
-  jit::Inline(*callee);
+  const std::shared_ptr<Graph> callee = callees_.emplace_back(inlinedCopy(*method->graph()));
   for (size_t i = 0; i < inputs.size(); ++i) values_[callee->inputs()[i]] = inputs[i];
   const Flow flow = runBlock(callee->block());
   if (flow == Flow::Continues) bind(node, get(callee->outputs()));
@@ -136,8 +134,9 @@ bool Specializer::runTypeTest(Node* node, const Abstracts& inputs) {
   const auto isFlag = [](const Abstract& value) {
     return value.isConstant() && (value.constant.isBool() || value.isNone());
   };
-  if ((isFlag(a) && isFlag(b)) || (a.kind == Kind::Cell && b.kind == Kind::Cell))
-    return answer(areIdentical(a, b));
+  // Two lists of the request may be one.
+  const bool areCells = a.kind == Kind::Cell && b.kind == Kind::Cell && !isMirror(a);
+  if ((isFlag(a) && isFlag(b)) || areCells) return answer(areIdentical(a, b));
   const auto neverNone = [](const Abstract& value) {
     return !c10::NoneType::get()->isSubtypeOf(*value.type);
   };

@@ -19,6 +19,8 @@ struct Cell {
   std::unordered_map<std::string, size_t> positions;  // by the keys' fingerprints
   // Once something needs the real container, it is built, and its contents are no longer known.
   Value* escaped = nullptr;
+  // Or the real one exists, and its contents are known all the same: see arguments.cpp.
+  Value* mirrored = nullptr;
 
   std::optional<size_t> find(const IValue& key) const {
     const auto found = positions.find(fingerprint(key));
@@ -33,8 +35,9 @@ struct Cell {
     items[found->second] = std::move(item);
   }
   bool hasShapeOf(const Cell& other) const {
-    return escaped == nullptr && other.escaped == nullptr && *type == *other.type &&
-           items.size() == other.items.size() && positions == other.positions;
+    return escaped == nullptr && other.escaped == nullptr && mirrored == other.mirrored &&
+           *type == *other.type && items.size() == other.items.size() &&
+           positions == other.positions;
   }
 };
 

@@ -4,6 +4,7 @@
 //   evaluate.cpp      the walk, and the nodes that only pass values around
 //   control_flow.cpp  branches and loops;  merge.cpp  what two branches leave behind
 //   containers.cpp    lists, dicts and objects;  state.cpp  the module's attributes
+//   arguments.cpp     the objects of the request
 //   fold.cpp          running an op now;  emit.cpp  leaving it for the request
 #pragma once
 
@@ -95,6 +96,15 @@ class Specializer {
   bool runQueueCall(Node* node, const Abstracts& inputs);
   Value* readState(const StatePath& path);
 
+  // arguments.cpp
+  Abstract fromArgument(Value* value);
+  Abstract fromRequestPart(Value* value);
+  void storeField(CellId object, size_t slot, const Abstract& item);
+  void mirror(const Abstract& value);
+  bool isMirror(const Abstract& value) const {
+    return value.kind == Kind::Cell && heap_.read(value.cell).mirrored != nullptr;
+  }
+
   // fold.cpp
   bool fold(Node* node, const Abstracts& inputs);
   bool foldDeviceQuery(Node* node, const Abstracts& inputs);
@@ -112,6 +122,7 @@ class Specializer {
   Value* snapshot(const Abstract& value, bool deep);
   Value* construct(const Cell& cell, const std::function<Value*(const Abstract&)>& element);
   Value* escape(CellId id);
+  void setField(Value* object, size_t slot, const Abstract& item);
   Value* constant(const Abstract& value);
 
   ModuleState& state_;

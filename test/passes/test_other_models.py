@@ -11,6 +11,7 @@ from torchrec import (
     KeyedJaggedTensor,
     PoolingType,
 )
+from torchrec.fx import Tracer
 from torchrec.inference.modules import quantize_inference_model
 from torchrec.models.deepfm import SimpleDeepFMNN
 from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
@@ -158,11 +159,32 @@ def test_traced_model():
     assert (lookup_nodes(result), result.ops["aten::cat"]) == (1, 0)
 
 
-def test_jagged_tensor_as_an_argument():
-    model = torch.jit.script(collection("sum"))
-    lengths, values = jagged(12)
-    ids = KeyedJaggedTensor(KEYS, values, lengths=lengths)
-    assert torch.equal(recfuse.optimize(model, [(ids,)])(ids).values(), model(ids).values())
+@pytest.mark.parametrize("quantized", [False, True])
+def test_jagged_tensor_as_an_argument(quantized):
+    def arguments(batch, keys=KEYS[::-1], **cached):
+        lengths, values = jagged(len(keys) * batch, dtype=torch.int32)
+        return torch.randn(batch, 4), KeyedJaggedTensor(keys, values, lengths=lengths, **cached)
+
+    model = ARCHITECTURES["dlrm"](collection("sum")).eval()
+    if quantized:
+        model = quantize_inference_model(model)
+        model(*arguments(2))
+        tracer = Tracer(leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"])
+        model = torch.fx.GraphModule(model, tracer.trace(model))
+    samples = [arguments(5), arguments(1)]
+    synced = arguments(3)
+    synced[1].sync()
+    unlike = [
+        arguments(0),
+        arguments(2, KEYS),
+        arguments(2, KEYS[1:]),
+        arguments(2, stride=2),
+        synced,
+    ]
+    result = rewrite(model, samples, unlike, exact=False)
+    assert not result.ops["prim::Loop"] + result.ops["aten::embedding_bag"]
+    assert any('_keys[0] is "f5"' in line for line in result.report["guard"])
+    assert recfuse.verify(torch.jit.script(model), result.module, samples + unlike)["ok"]
 
 
 def test_nodes_run_do_not_grow_with_the_features():

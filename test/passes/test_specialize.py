@@ -155,6 +155,24 @@ def test_hazard(model, guide):
     assert rewrite(model, SAMPLES, UNLIKE, guide=guide).report["after"]
 
 
+def plus_one(x: Tensor):
+    return x + 1
+
+
+def twice_plus_one(x: Tensor):
+    return plus_one(x * 2)
+
+
+def test_function_first_run_without_the_optimizer_is_still_inlined():
+    def model(self, x: Tensor):
+        return twice_plus_one(x)
+
+    module = as_module(model)
+    with torch.jit.optimized_execution(False):
+        module(X)
+    assert recfuse.explain(module)["fast_path"] == {"aten::mul": 1, "aten::add": 1}
+
+
 def test_types_survive_saving():
     model = as_module(keeps_types)
     module = reloaded(recfuse.optimize(model))

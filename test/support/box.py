@@ -11,6 +11,7 @@ class Box:
     def __init__(self, values: Tensor):
         self.values = values
         self.cached = torch.jit.annotate(Optional[Tensor], None)
+        self.keys = ["p", "q"]
         self.widths: list[int] = [1]
         self.log = torch.jit.annotate(list[int], [])
 

@@ -20,3 +20,4 @@ endforeach()
 
 recfuse_objects(recfuse_static_model support/static_model.cpp)
 recfuse_library(testing recfuse_testing recfuse_static_model)
+target_link_libraries(testing PRIVATE rewrite)

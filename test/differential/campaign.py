@@ -16,7 +16,7 @@ import fbgemm_gpu  # noqa: F401
 import torch
 
 import recfuse
-from differential.host import compile_program, make_request, odd_requests
+from differential.host import compile_program, make_request, odd_requests, source_of
 from differential.programs import Program
 from support.answers import assert_equal, assert_same_outcome, run
 
@@ -49,14 +49,24 @@ def compare(model, requests, expected):
         assert_equal(result, wanted)
 
 
-def check(seed):
+def compare_writes(original, module, requests):
+    """A call from Python copies dicts and objects, and so hides what the model stores in them."""
+    try:
+        differences = recfuse.verify(original, module, requests, exact=True)["differences"]
+    except RuntimeError as error:
+        if "every request raises" not in str(error):
+            raise
+    else:
+        assert not differences, differences
+
+
+def check(body, seed):
     """Returns the passes that fired, and how many requests raised. Asserts the same answers."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    program = Program(seed)
-    original = compile_program(program.source)
+    original = compile_program(body)
     sizes = [make_request(batch) for batch in (2, 23, 1)]
-    requests = sizes + odd_requests(rng, program.needs_valid_shapes)
+    requests = sizes + odd_requests(rng, body)
     samples = [make_request(batch) for batch in rng.choice([(), (3,), (3, 4), (4, 1)])]
     options = {"stock_ops": seed % 10 == 9, "passes": (), "skip": ()}
     module, report = recfuse._rewrite._rewrite(original, samples, **options)
@@ -66,13 +76,15 @@ def check(seed):
         return torch.jit.load(io.BytesIO(file))
 
     # Each engine must start from the saved state, if the program changes it.
-    fresh = load if program.changes_state else functools.cache(load)
+    fresh = load if "self.history" in body or "self.counter" in body else functools.cache(load)
 
     # torch's default executor drops dead code, and its errors, before its first run. Its other
     # optimizations only take time here.
     torch._C._jit_pass_inline(original.graph)
     torch._C._jit_pass_constant_propagation_immutable_types(original.graph)
     torch._C._jit_pass_dce_graph(original.graph)
+    if "given" in body or '"] = ' in body:
+        compare_writes(original, load(), requests)
     with torch.jit.optimized_execution(False):
         expected = [deepcopy(run(original, request)) for request in requests]
     # Without an op of ours, Static Runtime cannot call the counter.
@@ -86,10 +98,13 @@ def check(seed):
 
 
 def check_or_describe(seed):
+    body = Program(seed).body
     try:
-        return check(seed)
+        return check(body, seed)
     except Exception as error:
-        return f"seed {seed} fails:\n{Program(seed).source}\n{type(error).__name__}: {str(error)[-1500:]}"
+        return (
+            f"seed {seed} fails:\n{source_of(body)}\n{type(error).__name__}: {str(error)[-1500:]}"
+        )
 
 
 def outcomes_of(seeds, jobs):
@@ -101,7 +116,7 @@ def outcomes_of(seeds, jobs):
             try:
                 for seed, future in zip(batch, futures, strict=True):
                     if isinstance(future.exception(), BrokenProcessPool):
-                        yield f"seed {seed}, or one that ran beside it, crashes:\n{Program(seed).source}"
+                        yield f"seed {seed}, or one that ran beside it, crashes:\n{source_of(Program(seed).body)}"
                         break
                     yield future.result()
             finally:
@@ -127,11 +142,11 @@ def main():
                 return 1
             continue
         fired.update(outcome[0])
-        totals.update(raised=outcome[1], requests=outcome[2])
+        totals.update(passed=1, raised=outcome[1], requests=outcome[2])
     for name, count in sorted(fired.items()):
         print(f"{name:<24}fired in {count / len(seeds):6.1%}")
     print(f"{totals['raised']} of {totals['requests']} requests raised, in both models")
-    print(f"{len(seeds) - totals['failed']} passed, {totals['failed']} failed")
+    print(f"{totals['passed']} passed, {totals['failed']} failed")
     return 1 if totals["failed"] else 0
 
 

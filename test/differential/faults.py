@@ -26,6 +26,7 @@ FAULTS = [
         "passes/drop_profiler_ranges.cpp", "return {end, node};", "return {end, node, end->prev()};"
     ),
     Fault("passes/specializer/merge.cpp", "pairingHolds_ = false;", "pairingHolds_ = true;"),
+    Fault("passes/specializer/arguments.cpp", "setField(real, slot, item);", ""),
     Fault("passes/pipeline.cpp", "state.distrust(*tensor);", "(void)0;"),
     Fault("passes/remove_dead_code.cpp", "facts.cannotRaise(node)", "(&facts != nullptr)"),
     Fault(
@@ -50,7 +51,7 @@ FAULTS = [
     Fault(
         "passes/fuse_offsets.cpp", "OffsetsPlan{{match->spec}}", "OffsetsPlan{{{match->spec.kind}}}"
     ),
-    Fault("passes/fuse_lookups.cpp", "!context.aliases.canMove(lookup, regroup)", "false"),
+    Fault("passes/fuse_lookups.cpp", "!context_.aliases.canMove(lookup, anchor_)", "false"),
     Fault(
         "passes/group_offsets.cpp",
         "context.aliases.canMove(scan, members[0])",

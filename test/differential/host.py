@@ -1,18 +1,17 @@
 """The module that generated programs live in, and the requests that they take."""
 
 import random
+import textwrap
 from typing import Dict, List, Optional  # noqa: F401, UP035 - the programs' annotations
 
 import torch
 from torch import nn
 from torch.autograd.profiler import record_function  # noqa: F401 - for the programs
 
-from support.box import Box  # noqa: F401 - for the programs
+from support.box import Box
 
 ROWS = 10
-SIGNATURE = (
-    "def forward(self, r: Dict[str, Tensor], n: int, keys: List[List[str]]) -> List[Tensor]:"
-)
+PARAMETERS = "r: Dict[str, Tensor], n: int, keys: List[List[str]], given: Box"
 
 
 class Host(nn.Module):
@@ -30,11 +29,15 @@ class Host(nn.Module):
         self.counter = torch.classes.fbgemm.AtomicCounter()
 
 
-def compile_program(source):
+def source_of(body):
+    return f"def forward(self, {PARAMETERS}) -> List[Tensor]:\n{textwrap.indent(body, '  ')}"
+
+
+def compile_program(body):
     module = torch.jit._recursive.create_script_module(
         Host().eval(), lambda _: [], share_types=False
     )
-    module.define(source)
+    module.define(source_of(body))
     return module
 
 
@@ -51,26 +54,33 @@ def make_request(batch, floats=torch.float32, ints=torch.int32):
     request["id"] = torch.randint(0, ROWS - 1, (batch,))
     request["data"] = torch.arange(12)
     request["ranges"] = torch.randint(0, 5, (batch, 2, 2), dtype=ints)
-    return request, 2, [["p", "q"], ["s"]]
+    return request, 2, [["p", "q"], ["s"]], Box(request["a"] - 1)
+
+
+def other_arguments(n):
+    request, _, _, box = make_request(2)
+    box.doubled()
+    box.keys = ["q"]
+    return request, n, [["q", "p"], ["s"]], box
 
 
 def edited(batch, **changes):
-    request, n, keys = make_request(batch)
+    request, *others = make_request(batch)
     for name, change in changes.items():
         value = change(request)
         if value is None:
             del request[name]
         else:
             request[name] = value
-    return request, n, keys
+    return request, *others
 
 
-def odd_requests(rng: random.Random, needs_valid_shapes):
-    """A few requests unlike the samples. Some of FBGEMM's ops read out of bounds on a bad shape."""
+def odd_requests(rng: random.Random, body):
+    """A few requests unlike the samples."""
     makers = [
         lambda: make_request(0),
         lambda: make_request(3, torch.half, torch.int64),
-        lambda: (make_request(2)[0], rng.choice([0, 1, 5]), [["q", "p"], ["s"]]),
+        lambda: other_arguments(rng.choice([0, 1, 5])),
         lambda: edited(3, b=lambda r: r["b"].half()),
         lambda: edited(3, a=lambda r: r["a"].long(), b=lambda r: r["b"].bfloat16()),
         lambda: edited(
@@ -86,7 +96,8 @@ def odd_requests(rng: random.Random, needs_valid_shapes):
         lambda: edited(3, v1=lambda r: r["v1"].repeat(2), vpacked=lambda r: r["vpacked"].repeat(2)),
         lambda: edited(3, u=lambda r: r["u"].repeat(3, 1)),
     ]
-    if not needs_valid_shapes:
+    # These ops of FBGEMM's read out of bounds on a bad shape.
+    if not any(op in body for op in ("pooled_embs", "regroup_keyed_tensor", "permute_2D")):
         makers += [
             lambda: edited(3, a=lambda r: r["a"].repeat(1, 2)),
             lambda: edited(3, a=lambda r: r["a"][:, :4], b=lambda r: r["a"]),

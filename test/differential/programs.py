@@ -4,30 +4,26 @@ import random
 from contextlib import contextmanager
 from itertools import accumulate
 
-from differential.host import SIGNATURE
-
 FBGEMM = "torch.ops.fbgemm"
 
 
 class Program:
     def __init__(self, seed):
         self.rng = random.Random(seed)
-        self.lines = [SIGNATURE]
-        self.depth = 1
+        self.lines = []
+        self.depth = 0
         self.names = 0
-        self.needs_valid_shapes = False
-        self.changes_state = False
         # What is in scope: matrices of a batch of rows with their widths, and lists of them.
         self.matrices = [('r["a"]', 6), ('r["b"]', 4)]
         self.lengths = ['r["l0"]', 'r["l1"]']
         self.lists = []
-        self.boxes = []
+        self.boxes = [("given", 6)] if self.chance(0.5) else []
         self.write("out: List[Tensor] = []")
         self.statements(self.rng.randint(3, 5))
         self.write(f"return out + [{self.matrices[-1][0]}]")
 
     @property
-    def source(self):
+    def body(self):
         return "\n".join(self.lines) + "\n"
 
     def write(self, line):
@@ -92,12 +88,13 @@ class Program:
             self.containers,
             self.containers,
             self.objects,
+            self.objects,
             self.count_calls,
             self.repeat,
         ]
         control = (
             [self.branch, self.branch, self.loop, self.loop, self.leave, self.profile]
-            if self.depth < 4
+            if self.depth < 3
             else []
         )
         for _ in range(count):
@@ -194,15 +191,12 @@ class Program:
         tables = f"torch.tensor({[0, *accumulate(widths)]}), torch.tensor({order})"
         self.maybe_disturb()
         op = "permute_duplicate_pooled_embs" if duplicates else "permute_pooled_embs"
-        # An empty batch comes back in its old width.
-        self.needs_valid_shapes = True
         self.split_or_offer(
             f"{FBGEMM}.{op}({joined}, {tables}, {tables})", sum(widths[i] for i in order)
         )
 
     def regroup_by_keys(self):
-        self.needs_valid_shapes = True
-        keys = self.pick("keys", "keys", '[["p", "q"], ["s"]]')
+        keys = self.pick("keys", "keys", "keys", '[["p", "q"], ["s"]]')
         parts = self.let(
             f'{FBGEMM}.regroup_keyed_tensor([r["a"], r["b"]], {keys}, [[3, 3], [4]], [["s", "p"], ["q", "p"]])'
         )
@@ -247,7 +241,6 @@ class Program:
             self.cat([(f"{name} * {name}", width), *rows])
 
     def permute_jagged(self):
-        self.needs_valid_shapes = True
         cats = (
             'torch.cat([r["l0"], r["l1"], r["l0"]]).long()',
             'torch.cat([r["v0"], r["v1"], r["v0"]])',
@@ -304,7 +297,6 @@ class Program:
         )
 
     def change_state(self):
-        self.changes_state = True
         self.write(
             self.pick(
                 "self.calls += 1",
@@ -319,7 +311,6 @@ class Program:
         self.write("out.append(self.head + self.kept.sum() + self.calls + len(self.history))")
 
     def count_calls(self):
-        self.changes_state = True
         self.write(f"out.append(torch.tensor([self.counter.{self.pick('increment', 'get')}()]))")
 
     def repeat(self):
@@ -359,16 +350,21 @@ class Program:
             name, width = self.matrix()
             self.boxes.append((self.let(f"Box({name})"), width))
         box, width = self.pick(*self.boxes)
-        self.write(
-            self.pick(
-                f"{box}.doubled()",
-                f"{box}.widths.append(n)",
-                f"{box}.values = {box}.values + 1",
-                f"{box}.cached = None",
-                f"{box}.widths = {self.pick(*self.boxes)[0]}.widths",
+        for _ in range(self.pick(1, 2)):
+            self.write(
+                self.pick(
+                    f"{box}.doubled()",
+                    f"{box}.widths.append(n)",
+                    f"{box}.widths = [n, 3]",
+                    f"{box}.values = {box}.values + 1",
+                    f"{box}.cached = None",
+                    f"{box}.widths = {self.pick(*self.boxes)[0]}.widths",
+                    f"{box}.keys = keys[0]",
+                    f"{box}.keys.reverse()",
+                    f"[{box}, {self.pick(*self.boxes)[0]}][n % 2].widths = [7]",
+                )
             )
-        )
-        self.offer(f"{box}.doubled() + sum({box}.widths)", width)
+        self.offer(f"{box}.doubled() + sum({box}.widths) + ord({box}.keys[0])", width)
 
     # Control flow.
 
@@ -413,9 +409,8 @@ class Program:
         name, width = self.matrix()
         carried = self.let(name)
         with self.block(f"for _ in range({self.pick('2', '3', 'n', 'n', f'{name}.size(0) % 3')}):"):
-            self.write(
-                f"{carried} = {carried} + {self.pick(f'{name}.numel()', 'n * 2', 'n + 3', '6 // n')}"
-            )
+            steps = self.rng.sample([f"{name}.numel()", "n * 2", "(n + 3)", "6 // n"], 2)
+            self.write(f"{carried} = {carried} + {steps[0]} + {steps[1]}")
             self.statements(self.rng.randint(0, 1))
             if self.chance(0.2):
                 with self.block(f"if {self.condition()}:"):

@@ -10,6 +10,7 @@ from differential.campaign import check, load_libraries
 from differential.faults import FAULTS
 
 TESTS = Path(__file__).parents[1]
+ONCE_FAILED = sorted(TESTS.glob("differential/once_failed/*.txt"))
 
 
 def test_random_programs_keep_their_answers():
@@ -19,10 +20,10 @@ def test_random_programs_keep_their_answers():
     assert result.stdout.count("fired in") == 14
 
 
-@pytest.mark.parametrize("seed", [105, 1463, 1559, 1798, 1923, 2310])
-def test_program_that_once_failed(seed):
+@pytest.mark.parametrize("file", ONCE_FAILED, ids=lambda file: file.stem)
+def test_program_that_once_failed(file):
     load_libraries()
-    assert "specialize" in check(seed)[0]
+    assert "specialize" in check(file.read_text(), seed=int(file.stem))[0]
 
 
 def test_each_planted_fault_still_fits_its_file():

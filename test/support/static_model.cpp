@@ -3,16 +3,20 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include "runtime/requests.h"
+
 namespace {
 
 class StaticModel : public torch::CustomClassHolder {
  public:
   StaticModel(const c10::IValue& module, bool outVariants, bool optimizeMemory, bool manageOutputs)
-      : module_(module.toModule().clone(/*inplace=*/true), /*is_frozen=*/true,
+      : source_(module.toModule()),
+        module_(source_.clone(/*inplace=*/true), /*is_frozen=*/true,
                 {outVariants, optimizeMemory, manageOutputs}) {}
 
   c10::IValue run(const c10::IValue& arguments) {
-    c10::IValue result = module_(arguments.toTupleRef().elements().vec(), {});
+    c10::IValue result =
+        module_(recfuse::fitRequest(arguments.toTupleRef().elements().vec(), source_), {});
     if (!module_.opts().manage_output_tensors) return result;
     // The caller must be done with managed outputs before the next request.
     result = result.deepcopy();
@@ -21,6 +25,7 @@ class StaticModel : public torch::CustomClassHolder {
   }
 
  private:
+  torch::jit::Module source_;
   torch::jit::StaticModule module_;
 };
 

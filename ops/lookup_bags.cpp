@@ -17,7 +17,7 @@ bool BagReader::read(const BagSource& source, TensorSpan inputs) {
   Key key{integersOf(ids), {},          nullptr,    c10::ScalarType::Undefined, source.bounds,
           ids.stride(0),   ids.numel(), ids.numel()};
   if (source.weighted) {
-    const at::Tensor& weights = inputs[source.inputCount() - 1];
+    const at::Tensor& weights = inputs[source.weightsInput()];
     if (!isPlain(weights, device_) || weights.sizes() != ids.sizes() || !weights.is_contiguous())
       return false;
     key.weights = bytesOf(weights);
@@ -32,8 +32,11 @@ bool BagReader::read(const BagSource& source, TensorSpan inputs) {
   key.bounds = integersOf(bounds);
   key.bags = bounds.size(-1) - (source.bounds == Bounds::Offsets ? 1 : 0);
   if (key.bags < 0) return false;
-  return source.bounds == Bounds::Lengths ? readLengths(source, key, bounds)
-                                          : readOffsets(key, bounds);
+  if (source.bounds != Bounds::Lengths) return readOffsets(key, bounds);
+  if (!source.sized) return readLengths(source, key, bounds, nullptr);
+  const at::Tensor& sizes = inputs[source.sizesInput()];
+  return areKeySizes(sizes, source) &&
+         readLengths(source, key, bounds, sizes.const_data_ptr<int64_t>());
 }
 
 bool BagReader::readOffsets(Key key, const at::Tensor& offsets) {
@@ -49,7 +52,8 @@ bool BagReader::readOffsets(Key key, const at::Tensor& offsets) {
          });
 }
 
-bool BagReader::readLengths(const BagSource& source, Key key, const at::Tensor& lengths) {
+bool BagReader::readLengths(const BagSource& source, Key key, const at::Tensor& lengths,
+                            const int64_t* sizes) {
   const ScanSpec& scan = source.scan;
   const bool packed = source.packedKeys > 0;
   if (!isIndexType(scan.castBefore.value_or(c10::kLong)) ||
@@ -58,31 +62,43 @@ bool BagReader::readLengths(const BagSource& source, Key key, const at::Tensor& 
   if (packed &&
       (scan.rules == ScanRules::Fb || lengths.size(0) != static_cast<int64_t>(source.packedKeys)))
     return false;
-  if (grid_ != nullptr) {
+  if (grid_ != nullptr && sizes == nullptr) {
     readLengthsOnGrid(source, key, lengths);
     return true;
+  }
+  int64_t boundsPerKey = key.bags;
+  if (grid_ != nullptr) {
+    key.bounds = scanLater(lengths, lengths.size(0), key.bags);
+    key.boundsKind = Bounds::Starts;
+    ++boundsPerKey;
   }
   const auto sumLengths = cpu::simd().sumLengths;
   int64_t idsLeft = key.idCount;
   for (size_t i = 0; i < std::max<size_t>(source.packedKeys, 1); ++i) {
-    key.idCount = sumLengths(key.bounds, key.bags);
-    if (key.idCount < 0 || key.idCount > idsLeft) return false;
+    key.idCount = grid_ != nullptr ? sizes[i] : sumLengths(key.bounds, key.bags);
+    if (key.idCount < 0 || key.idCount > idsLeft || (sizes != nullptr && key.idCount != sizes[i]))
+      return false;
     keys_.push_back(key);
     idsLeft -= key.idCount;
-    key.bounds = advance(key.bounds, key.bags);
+    key.bounds = advance(key.bounds, boundsPerKey);
     key.ids = advance(key.ids, key.idCount * key.idStep);
     if (key.weights != nullptr) key.weights += key.idCount * c10::elementSize(key.weightsType);
   }
   return idsLeft == 0;
 }
 
+Integers BagReader::scanLater(const at::Tensor& lengths, int64_t rows, int64_t count) {
+  const at::Tensor& offsets =
+      offsets_.emplace_back(lengths.new_empty({rows * (count + 1)}, c10::kLong));
+  scans_.push_back(
+      {integersOf(lengths), integersOf(offsets), rows, count, ScanKind::Complete, true});
+  return integersOf(offsets);
+}
+
 void BagReader::readLengthsOnGrid(const BagSource& source, Key key, const at::Tensor& lengths) {
-  const int64_t count = lengths.numel();
-  const at::Tensor& offsets = offsets_.emplace_back(lengths.new_empty({count + 1}, c10::kLong));
-  scans_.push_back({key.bounds, integersOf(offsets), 1, count, ScanKind::Complete, true});
-  key.bounds = integersOf(offsets);
+  key.bounds = scanLater(lengths, 1, lengths.numel());
   key.boundsKind = source.packedKeys > 0 ? Bounds::Offsets : Bounds::Starts;
-  if (source.packedKeys > 0) expectedTotals_.emplace_back(offsets, key.idCount);
+  if (source.packedKeys > 0) expectedTotals_.emplace_back(offsets_.back(), key.idCount);
   for (size_t i = 0; i < std::max<size_t>(source.packedKeys, 1); ++i) {
     keys_.push_back(key);
     key.bounds = advance(key.bounds, key.bags);

@@ -7,6 +7,11 @@
 
 namespace recfuse {
 
+inline bool areKeySizes(const at::Tensor& sizes, const BagSource& source) {
+  return isPlain(sizes, c10::kCPU) && sizes.scalar_type() == c10::kLong && sizes.is_contiguous() &&
+         sizes.dim() == 1 && sizes.numel() == static_cast<int64_t>(source.packedKeys);
+}
+
 class BagReader {
  public:
   struct Key {
@@ -35,7 +40,10 @@ class BagReader {
 
  private:
   bool readOffsets(Key key, const at::Tensor& offsets);
-  bool readLengths(const BagSource& source, Key key, const at::Tensor& lengths);
+  bool readLengths(const BagSource& source, Key key, const at::Tensor& lengths,
+                   const int64_t* sizes);
+  // Where finish() will put the offsets of each row.
+  Integers scanLater(const at::Tensor& lengths, int64_t rows, int64_t count);
   void readLengthsOnGrid(const BagSource& source, Key key, const at::Tensor& lengths);
 
   c10::Device device_;

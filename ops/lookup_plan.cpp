@@ -10,6 +10,7 @@ void LookupPlan::write(PlanWriter& writer) const {
     writer.choice(source.bounds);
     if (source.bounds == Bounds::Lengths) source.scan.write(writer);
     writer.count(source.packedKeys).flag(source.weighted);
+    if (source.packedKeys > 0) writer.flag(source.sized);
   }
   writer.count(features.size());
   for (const LookupFeature& feature : features) {
@@ -30,6 +31,7 @@ LookupPlan LookupPlan::read(PlanReader& reader) {
     const bool canPack = hasLengths && source.scan.kind == ScanKind::Complete;
     source.packedKeys = reader.index("packed keys", canPack ? kMaxPlanItems : 1);
     source.weighted = reader.flag("bag weights");
+    source.sized = source.packedKeys > 0 && reader.flag("bag sizes");
   }
   plan.features.resize(reader.count("feature count", 1));
   for (LookupFeature& feature : plan.features) {

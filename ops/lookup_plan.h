@@ -6,7 +6,8 @@
 
 namespace recfuse {
 
-// Takes the next of the op's inputs: ids, then bounds (unless OnePerBag), then weights (if any).
+// Takes the next of the op's inputs: ids, then bounds (unless OnePerBag), then weights and
+// sizes (if any).
 struct BagSource {
   Bounds bounds = Bounds::Lengths;
   // For Lengths: what made offsets of them.
@@ -14,10 +15,12 @@ struct BagSource {
   // If not 0, the ids of this many keys lie end to end, and the lengths are [keys, batch].
   size_t packedKeys = 0;
   bool weighted = false;
+  // A host tensor says how many ids each packed key has. Otherwise its lengths do.
+  bool sized = false;
 
-  size_t inputCount() const {
-    return (bounds == Bounds::OnePerBag ? 1U : 2U) + (weighted ? 1U : 0U);
-  }
+  size_t weightsInput() const { return bounds == Bounds::OnePerBag ? 1 : 2; }
+  size_t sizesInput() const { return weightsInput() + (weighted ? 1 : 0); }
+  size_t inputCount() const { return sizesInput() + (sized ? 1 : 0); }
 };
 
 struct LookupFeature {

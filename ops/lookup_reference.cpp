@@ -3,6 +3,7 @@
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/embedding_bag.h>
 
+#include "ops/lookup_bags.h"
 #include "ops/offsets.h"
 
 namespace recfuse {
@@ -18,7 +19,7 @@ struct KeyBags {
 KeyBags unpackBags(const BagSource& source, TensorSpan inputs, bool withData) {
   KeyBags bags{{inputs[0]},
                {at::Tensor()},
-               {source.weighted ? inputs[source.inputCount() - 1] : at::Tensor()}};
+               {source.weighted ? inputs[source.weightsInput()] : at::Tensor()}};
   if (source.bounds == Bounds::OnePerBag) return bags;
   const at::Tensor& bounds = inputs[1];
   bags.offsets[0] = source.bounds == Bounds::Lengths ? scanReference(source.scan, bounds) : bounds;
@@ -30,7 +31,9 @@ KeyBags unpackBags(const BagSource& source, TensorSpan inputs, bool withData) {
               " rows, but are ", bounds.dtype(), " of shape ", bounds.sym_sizes());
   bags.offsets = bags.offsets[0].unbind();
   if (!withData) return bags;
-  const at::Tensor sums = bounds.sum(1).cpu();
+  const at::Tensor sums = source.sized ? inputs[source.sizesInput()] : bounds.sum(1).cpu();
+  TORCH_CHECK(areKeySizes(sums, source), "recfuse::pooled_lookup: the sizes must be ",
+              source.packedKeys, " int64 numbers on the CPU");
   const c10::IntArrayRef sizes(sums.const_data_ptr<int64_t>(), source.packedKeys);
   const auto total = sums.sum().item<int64_t>();
   TORCH_CHECK(inputs[0].dim() > 0 && total == inputs[0].size(0),

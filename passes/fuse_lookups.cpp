@@ -48,7 +48,7 @@ class LookupFuser {
       : context_(context), anchor_(anchor), replaced_(replaced) {}
 
   void fuseRegrouping() {
-    const auto columns = decodePlan<ColumnPlan>(anchor_->input(0)->node()->s(c10::attr::value));
+    const auto columns = planOf<ColumnPlan>(anchor_);
     const std::vector<Value*> sources = anchor_->input(1)->node()->inputs().vec();
     if (columns.inputCount() != columns.sources.size()) return;
     // The op wants its features first.
@@ -113,7 +113,8 @@ class LookupFuser {
   void addFeature(Node* lookup) {
     const Bags bags = bagsOf(lookup);
     PlanWriter spelling;
-    bags.spec.scan.write(spelling.choice(bags.spec.bounds).count(bags.spec.packedKeys));
+    bags.spec.scan.write(
+        spelling.choice(bags.spec.bounds).count(bags.spec.packedKeys).flag(bags.spec.sized));
     const auto [found, added] =
         bagIndices_.try_emplace({spelling.str(), bags.inputs}, plan_.bags.size());
     if (added) {
@@ -169,8 +170,7 @@ class LookupFuser {
     return bags;
   }
 
-  // Key k of a jagged tensor: values.split(lengths.sum(1).tolist())[k] and
-  // scan(lengths).unbind()[k].
+  // Key k of a jagged tensor: values.split(sizes)[k] and scan(lengths).unbind()[k].
   std::optional<Bags> packedBags(Bags bags) {
     Value* offsets = bags.inputs[1];
     Node* unbind = unpackedFrom(offsets);
@@ -184,6 +184,7 @@ class LookupFuser {
                  bags.spec.weighted};
     std::vector<Node*> nodes = scan->nodes;
     nodes.insert(nodes.end(), {unbind, offsets->node()});
+    Value* sizes = nullptr;
     for (size_t i = 0; i < bags.inputs.size(); i += 2) {
       Value* piece = bags.inputs[i];
       Node* split = unpackedFrom(piece);
@@ -191,17 +192,36 @@ class LookupFuser {
           piece->offset() != bags.key || piece->node()->outputs().size() != bags.spec.packedKeys) {
         return std::nullopt;
       }
-      Value* matrix = summedMatrixOf(split->input(1), context_.facts);
-      if (matrix == nullptr || !areSameMatrix(matrix, scan->lengths, context_.facts))
-        return std::nullopt;
-      Node* tolist = split->input(1)->node();
-      if (!canAbsorb(split) || !canAbsorb(tolist->input(0)->node())) return std::nullopt;
-      nodes.insert(nodes.end(), {tolist->input(0)->node(), tolist, split, piece->node()});
+      if (i == 0) sizes = split->input(1);
+      if (isInt(sizes) || sizes != split->input(1) || !canAbsorb(split)) return std::nullopt;
+      nodes.insert(nodes.end(), {split, piece->node()});
       bags.inputs[i] = split->input(0);
     }
     bags.inputs[1] = scan->lengths;
+    bags.spec.sized = !areRowSums(sizes, scan->lengths);
+    if (bags.spec.sized) {
+      bags.inputs.push_back(tensorOf(sizes));
+    } else {
+      nodes.insert(nodes.end(), {sizes->node()->input(0)->node(), sizes->node()});
+    }
     replaced_.insert(nodes.begin(), nodes.end());
     return bags;
+  }
+
+  // lengths.sum(1).tolist(), which the op works out anyway.
+  bool areRowSums(Value* sizes, Value* lengths) {
+    Value* matrix = summedMatrixOf(sizes, context_.facts);
+    return matrix != nullptr && areSameMatrix(matrix, lengths, context_.facts) &&
+           canAbsorb(sizes->node()->input(0)->node());
+  }
+
+  Value* tensorOf(Value* sizes) {
+    Value*& tensor = sizeTensors_[sizes];
+    if (tensor != nullptr) return tensor;
+    const Builder here(anchor_);
+    Value* none = here.constant(IValue());
+    return tensor = here.op("aten::tensor", {sizes, none, none, here.constant(false)},
+                            c10::TensorType::get());
   }
 
   PassContext& context_;
@@ -210,6 +230,7 @@ class LookupFuser {
   LookupPlan plan_;
   std::vector<Value*> inputs_;
   std::map<std::pair<std::string, std::vector<Value*>>, size_t> bagIndices_;
+  std::unordered_map<Value*, Value*> sizeTensors_;
   size_t scans_ = 0;
 };
 

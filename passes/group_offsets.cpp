@@ -30,8 +30,7 @@ void merge(const std::vector<Node*>& scans, PassContext& context) {
   OffsetsPlan plan;
   std::vector<Value*> lengths;
   for (Node* scan : scans) {
-    plan.scans.push_back(
-        decodePlan<OffsetsPlan>(scan->input(0)->node()->s(c10::attr::value)).scans[0]);
+    plan.scans.push_back(planOf<OffsetsPlan>(scan).scans[0]);
     lengths.push_back(lengthsOf(scan));
   }
   const Builder here(scans[0]);

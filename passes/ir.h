@@ -9,6 +9,8 @@
 #include <unordered_set>
 #include <vector>
 
+#include "ops/plan_text.h"
+
 namespace recfuse {
 
 namespace jit = torch::jit;
@@ -59,6 +61,12 @@ std::optional<bool> constantBool(const Value* value);
 std::optional<std::string> constantString(const Value* value);
 std::optional<at::Tensor> constantTensor(const Value* value);
 std::optional<std::vector<int64_t>> constantInts(Value* list);
+
+// The plan of a fused node.
+template <class Plan>
+Plan planOf(const Node* node) {
+  return decodePlan<Plan>(node->input(0)->node()->s(c10::attr::value));
+}
 
 // The elements of a list that is built in the graph and never changed.
 std::optional<c10::ArrayRef<Value*>> listElements(Value* list);

@@ -40,7 +40,6 @@ const Names kHiddenViews{"aten::_unsafe_view",
                          "aten::cartesian_prod",
                          "aten::conj_physical",
                          "aten::dequantize",
-                         "aten::diff",
                          "aten::dropout",
                          "aten::einsum",
                          "aten::feature_alpha_dropout",
@@ -143,6 +142,7 @@ bool mayReturnPartOf(Node* node, size_t input) {
     return false;
   if (name.starts_with("fbgemm::permute_") && name.find("pooled_embs") != std::string_view::npos)
     return input == 0;
+  if (name == "aten::diff") return constantInt(node->input(1)).value_or(0) == 0;
   if (!node->kind().is_aten() || kHiddenViews.contains(name) || aliasInfoOf(node, input) != nullptr)
     return true;
   // The list and dict ops carry no annotation, but are generic in their elements.

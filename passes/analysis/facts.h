@@ -50,6 +50,8 @@ class Facts {
   std::optional<int64_t> settledInt(Value* value);
   std::optional<std::vector<int64_t>> settledInts(Value* list);
   Condition condition(Value* test);
+  // If the test asks whether something is empty: its outcome, once the guard says that it is not.
+  std::optional<bool> assumeNotEmpty(Value* test);
   std::optional<int64_t> listLength(Value* list);
   // For an optional result of an op.
   static std::optional<bool> holdsValue(Value* optional);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "ops/scan_plan.h"
 #include "passes/analysis/facts.h"
 
 namespace recfuse {
@@ -93,8 +94,16 @@ std::optional<Facts::Dtype> Facts::computeDtype(Value* tensor) {
     return first == dtype(node->blocks()[1]->outputs()[tensor->offset()]) ? std::optional(first)
                                                                           : std::nullopt;
   }
-  if (isCat(node) || isOp(node, "fbgemm::permute_multi_embedding")) {
-    const auto pieces = listElements(node->input(0));
+  if (isOp(node, "recfuse::offsets_1")) {
+    const ScanSpec scan = planOf<OffsetsPlan>(node).scans[0];
+    const auto cast = scan.castAfter ? scan.castAfter : scan.castBefore;
+    return cast ? Dtype{cast, {}} : dtype(node->input(1)->node()->input(0));
+  }
+  // Its lengths and values come from the lists after its plan and its order.
+  const bool permutes =
+      nameOf(node).starts_with("recfuse::permute_jagged_") && tensor->offset() < 2;
+  if (isCat(node) || isOp(node, "fbgemm::permute_multi_embedding") || permutes) {
+    const auto pieces = listElements(node->input(permutes ? 2 + tensor->offset() : 0));
     if (!pieces || pieces->empty()) return std::nullopt;
     Dtype all;
     for (Value* piece : *pieces) {

@@ -176,6 +176,17 @@ Condition Facts::condition(Value* test) {
   return {value, Relation::NonZero};
 }
 
+std::optional<bool> Facts::assumeNotEmpty(Value* test) {
+  Node* node = test->node();
+  // The size itself may be computed, as that of diff(offsets) is.
+  if (comparison(node) && constantInt(node->input(1)) == 0 &&
+      isOp(node->input(0)->node(), "aten::numel") &&
+      assume(greater(integer(node->input(0)), number(0)))) {
+    return assumptions_.decide(condition(test));
+  }
+  return assumptions_.assumeNotEmpty(condition(test));
+}
+
 std::optional<bool> Facts::holdsValue(Value* optional) {
   if (!isJaggedPermute(optional->node()) || optional->offset() != 2) return std::nullopt;
   const Value* weights = optional->node()->input(3);

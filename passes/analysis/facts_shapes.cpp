@@ -214,7 +214,10 @@ class ShapeRules {
       if (!isInt(given)) return std::nullopt;
       const LinearSum at = facts_.integer(given);
       if (asNumber(at) == INT64_MAX) return whole;
-      return asNumber(at) < 0 ? whole + at : at;
+      if (const auto index = asNumber(at)) return *index < 0 ? whole + at : at;
+      // -n counts from the end, unless n is 0.
+      return assumptions().decide(greater(at, number(0))) == false ? std::nullopt
+                                                                   : std::optional(at);
     };
     const auto start = bound(node_->input(2), number(0));
     const auto end = bound(node_->input(3), whole);
@@ -287,6 +290,8 @@ class ShapeRules {
   Result ofOthers() {
     const std::string_view name = nameOf(node_);
     if (name == "aten::new_zeros") return ofSizes(node_->input(1));
+    if (name == "aten::gather" && isInt(node_->input(1))) return input(2);
+    if (name == "fbgemm::offsets_range") return ranked({facts_.integer(node_->input(1))});
     if (isJaggedPermute(node_)) {
       if (value_->offset() == 2 && input(3).knownRank() != 1) return std::nullopt;
       if (value_->offset() > 0) return ranked({unknownSize(0)});

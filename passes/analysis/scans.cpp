@@ -167,7 +167,7 @@ std::optional<ScanMatch> matchCore(Node* anchor, PassContext& context, Remarks& 
     match.spec = {*hasLast ? ScanKind::Complete : ScanKind::Exclusive, ScanRules::Fb};
   } else if (isOp(anchor, "recfuse::offsets_1")) {
     match.lengths = anchor->input(1)->node()->input(0);
-    match.spec = decodePlan<OffsetsPlan>(anchor->input(0)->node()->s(c10::attr::value)).scans[0];
+    match.spec = planOf<OffsetsPlan>(anchor).scans[0];
   } else {
     return PlainScanMatcher(context, remarks, anchor).run();
   }

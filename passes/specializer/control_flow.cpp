@@ -39,7 +39,7 @@ std::optional<bool> Specializer::decide(const Abstract& test, std::optional<bool
   // The guard then sends a request that would raise here to the general path.
   if (survivable && assumptions.assume(*survivable ? condition : negate(condition)))
     return survivable;
-  return assumptions.assumeNotEmpty(condition);
+  return facts_.assumeNotEmpty(test.value);
 }
 
 Specializer::Trial Specializer::runTrial(Block* source, Block* target,

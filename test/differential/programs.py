@@ -91,6 +91,7 @@ class Program:
             self.objects,
             self.count_calls,
             self.repeat,
+            self.measure,
         ]
         control = (
             [self.branch, self.branch, self.loop, self.loop, self.leave, self.profile]
@@ -221,9 +222,11 @@ class Program:
 
     def packed_lookups(self):
         lengths = self.let('r["lpacked"].view(3, r["lpacked"].numel() // 3)')
-        ids = self.let(
-            f'r["vpacked"].split(torch.jit.annotate(List[int], {lengths}.sum([1]).tolist()))'
+        sums = self.let(f"torch.jit.annotate(List[int], {lengths}.sum([1]).tolist())")
+        sizes = self.pick(
+            sums, sums, f'[{sums}[0], {sums}[1], len(r["vpacked"]) - sum({sums}[:2])]'
         )
+        ids = self.let(f'r["vpacked"].split({sizes})')
         self.maybe_disturb()
         offsets = self.let(f"{FBGEMM}.asynchronous_complete_cumsum({lengths}).unbind()")
         keys = self.rng.choices(range(3), k=2)
@@ -326,6 +329,29 @@ class Program:
             self.write(
                 f"out.append(torch.tensor([{fresh}.dim(), {fresh}.unsqueeze_(0).dim(), {fresh}.dim()]))"
             )
+
+    def bound(self, name):
+        rows = f"{name}.size(0)"
+        return self.pick(
+            "", "1", "-1", "n", "n - 2", "-n", f"{rows} // 2", f"{rows} - 2", f"-{rows}"
+        )
+
+    def measure(self):
+        """The sizes of views, which the specializer works out instead of asking."""
+        name = first = self.pick(self.matrix()[0], self.pick(*self.lengths))
+        for _ in range(self.pick(1, 2, 3)):
+            window = f"[{self.bound(name)}:{self.bound(name)}]"
+            others = [
+                ".reshape(-1)",
+                ".diff()",
+                ".repeat(n, 1)",
+                ".chunk(2)[-1]",
+                ".unsqueeze(0)[0]",
+            ]
+            name = self.let(name + self.pick(window, window, *others))
+        size = self.pick("numel()", "size(0)", "size(-1)", "dim()")
+        test = f"{name}.{size} {self.pick('==', '>', '<')} {self.pick(f'{first}.{size}', '0', '2')}"
+        self.write(f"out.append({name} if {test} else -{name})")
 
     def containers(self):
         name, width = self.matrix()

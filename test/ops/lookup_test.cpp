@@ -58,6 +58,28 @@ TEST_P(Lookup, PackedFeaturesEqualEmbeddingBag) {
   }
 }
 
+TEST_P(Lookup, SizesFromTheHostCutThePackedIds) {
+  const Tensors tables{at::randn({9, 4}), at::randn({9, 5})};
+  const at::Tensor ids = ints({4, 8, 0, 7, 2, 3});
+  const at::Tensor weights = at::randn({6});
+  const at::Tensor lengths = ints({1, 0, 1, 2, 2, 0}, at::kInt).view({2, 3});
+  const LookupPlan plan =
+      sideBySide({.packedKeys = 2, .weighted = true, .sized = true}, tables, false);
+  const auto lookUp = [&](const at::Tensor& sizes) {
+    const Tensors inputs{place(ids), place(lengths), place(weights), sizes};
+    torch::jit::Stack stack{encodePlan(plan), c10::fmap(tables, place), inputs, IValue()};
+    c10::Dispatcher::singleton().findSchemaOrThrow("recfuse::pooled_lookup", "").callBoxed(stack);
+    return stack[0].toTensorVector();
+  };
+  const auto pool = [&](int64_t key, int64_t start, int64_t end) {
+    return embeddingBag(tables[key], ids.slice(0, start, end), lengths[key], false,
+                        weights.slice(0, start, end));
+  };
+  EXPECT_TRUE(areSame(lookUp(ints({2, 4})), {at::cat({pool(0, 0, 2), pool(1, 2, 6)}, 1)}));
+  EXPECT_ERROR(lookUp(ints({2, 5})), "sum to 7");
+  EXPECT_ERROR(lookUp(ints({6})), "the sizes must be 2 int64 numbers");
+}
+
 TEST_P(Lookup, EveryKindOfBoundsBesideADenseInput) {
   const Tensors tables{at::randn({9, 6})};
   const at::Tensor ids = ints({4, 9, 0, 9, 8, 9, 4, 9}).slice(0, 0, 8, 2);

@@ -62,11 +62,11 @@ TEST(PlanFuzz, FusedOps) {
          {ints({1, 0}, at::kInt), Tensors{lengths}, Tensors{ids}, Tensors{}, {}});
   fuzzOp(kGatherRanges, RangesPlan{at::kInt, ScanSpec{}}, {ids, lengths.view({1, 2, 2}), 2});
   fuzzOp(kPooledLookup,
-         LookupPlan{{{.packedKeys = 2}},
+         LookupPlan{{{.packedKeys = 2, .sized = true}},
                     {{0, 0, 0, false, false, "a"}, {0, 1, 1, true, false, "b"}},
                     columns},
          {Tensors{at::randn({3, 3}), at::randn({3, 3})},
-          Tensors{ids, lengths, at::randn({2, 2})},
+          Tensors{ids, lengths, ints({3, 1}), at::randn({2, 2})},
           {}});
 }
 

@@ -70,10 +70,10 @@ def request(batch, dtype=torch.int32, keys=KEYS):
     )
 
 
-def check(module, **options):
+def check(module, *more):
     (bad,) = request(3)
     unlike = [request(0), request(2, torch.int64), ({**bad, "values": bad["values"] + 7},)]
-    result = rewrite(module, [request(5), request(1)], unlike, exact=False, **options)
+    result = rewrite(module, [request(5), request(1)], [*unlike, *more], exact=False)
     assert not result.ops["prim::Loop"] + result.ops["prim::CreateObject"] + result.ops["prim::If"]
     return result
 
@@ -185,6 +185,39 @@ def test_jagged_tensor_as_an_argument(quantized):
     assert not result.ops["prim::Loop"] + result.ops["aten::embedding_bag"]
     assert any('_keys[0] is "f5"' in line for line in result.report["guard"])
     assert recfuse.verify(torch.jit.script(model), result.module, samples + unlike)["ok"]
+
+
+class Reshaped(nn.Module):
+    """Does something to its jagged tensor before the lookup."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.keys = how, KEYS
+        self.front, self.back = collection("sum", KEYS[:2]), collection("mean", KEYS[2:])
+
+    def forward(self, request: dict[str, Tensor]):
+        values, lengths = request["values"], request["lengths"]
+        if self.how == "offsets":
+            offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
+            ids = KeyedJaggedTensor(self.keys, values, offsets=offsets)
+        else:
+            ids = KeyedJaggedTensor(self.keys, values, lengths=lengths)
+        if self.how == "permute":
+            ids = ids.permute([5, 3, 1, 0, 2, 4])
+        parts = ids.split([2, 4]) if self.how in ("split", "concat") else [ids, ids]
+        first, second = parts[0], parts[1]
+        if self.how == "concat":
+            first = second = KeyedJaggedTensor.concat([second, first])
+        return torch.cat([self.back(second).values(), self.front(first).values()], 1)
+
+
+@pytest.mark.parametrize("how", ["offsets", "permute", "split", "concat"])
+def test_no_tensor_is_made_for_each_key(how):
+    (longer,) = request(3)
+    longer["values"] = longer["values"].repeat(2)
+    result = check(export(Reshaped(how), *request(2)), (longer,))
+    assert lookup_nodes(result) == 1
+    assert not result.ops["aten::split"] + result.ops["aten::unbind"]
 
 
 def test_nodes_run_do_not_grow_with_the_features():

@@ -126,6 +126,10 @@ def wraps_around(self, x: Tensor):
     return x if mixed > 0 else -x
 
 
+def slices_to_a_computed_end(self, x: Tensor):
+    return x if x[: x.size(0) // 20].size(0) == x.size(0) else x[: -x.size(0)]
+
+
 class Pair(NamedTuple):
     first: Optional[Tensor]
     second: list[tuple[int, str]]
@@ -149,6 +153,7 @@ def keeps_types(self, x: Tensor):
         view_that_only_checks,
         loop_beside_its_list,
         wraps_around,
+        slices_to_a_computed_end,
     ],
 )
 def test_hazard(model, guide):

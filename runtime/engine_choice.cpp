@@ -1,6 +1,7 @@
 #include "runtime/engine_choice.h"
 
 #include <fmt/format.h>
+#include <torch/csrc/jit/runtime/static/ops.h>
 
 #include <algorithm>
 
@@ -10,7 +11,29 @@
 namespace recfuse {
 namespace {
 
-constexpr const char* kWholeModel = "recfuse_whole_model";
+// Each gives the interpreter's answer or raises; test/runtime/test_engines.py checks that. Among
+// the others, stack garbles a strided input, div drops precision, and diff crashes on an empty one.
+const Names kVettedKernels{
+    "aten::__getitem__", "aten::add",     "aten::addmm",  "aten::bmm",     "aten::cat",
+    "aten::clamp",       "aten::clone",   "aten::dim",    "aten::flatten", "aten::gt",
+    "aten::index",       "aten::len",     "aten::linear", "aten::matmul",  "aten::mean",
+    "aten::mm",          "aten::mul",     "aten::narrow", "aten::numel",   "aten::permute",
+    "aten::relu",        "aten::reshape", "aten::select", "aten::sigmoid", "aten::size",
+    "aten::slice",       "aten::softmax", "aten::split",  "aten::squeeze", "aten::sub",
+    "aten::sum",         "aten::t",       "aten::tanh",   "aten::to",      "aten::transpose",
+    "aten::unsqueeze",   "aten::view"};
+
+bool hasUnvettedKernel(const Node* node) {
+  const std::string name(nameOf(node));
+  // It looks up a negative dimension before the start of the sizes.
+  if (name == "aten::narrow" && constantInt(node->input(1)).value_or(-1) < 0) return true;
+  const auto holds = [](const Value* value) { return holdsTensor(value->type()); };
+  return !node->kind().is_prim() && !name.starts_with("recfuse::") &&
+         !kVettedKernels.contains(name) &&
+         (std::ranges::any_of(node->inputs(), holds) ||
+          std::ranges::any_of(node->outputs(), holds)) &&
+         (jit::SROperatorRegistry()->Has(name) || jit::SRNativeOperatorRegistry()->Has(name));
+}
 
 bool isGuard(const Node* node) {
   return node->kind() == c10::prim::If && isOp(node->input()->node(), "recfuse::request_matches");
@@ -25,7 +48,6 @@ bool isCheck(Node* node) {
 }
 
 bool isUnsettled(Node* node) {
-  if (isOp(node, "recfuse::call_method")) return !node->input(0)->type()->is_module();
   if (node->kind() == c10::prim::If) return !isGuard(node) && !isCheck(node);
   // Static Runtime moves dict reads ahead of writes, and believes a schema that hides a view. The
   // repair of bad ids is the one write that it is known to get right.
@@ -41,18 +63,12 @@ jit::Module fastPathOf(const jit::Module& module) {
   Graph& graph = *copy.get_method("forward").graph();
   Node* choice = graph.outputs()[0]->node();
   if (!isGuard(choice)) return copy;
-  // Not as a submodule, which a StaticModule would copy.
-  copy.register_attribute(kWholeModel, c10::TupleType::create({module.type()}),
-                          c10::ivalue::Tuple::create(module._ivalue()));
   choice->eraseBlock(1);
   Block* block = choice->addBlock();
   const Builder here(block->return_node());
-  Value* holder =
-      here.op("prim::GetAttr", graph.inputs()[0], copy.type()->getAttribute(kWholeModel));
-  holder->node()->s_(c10::attr::name, kWholeModel);
-  Value* whole = here.op("prim::TupleIndex", {holder, here.constant(0)}, module.type());
-  block->registerOutput(
-      here.callMethod(whole, "forward", graph.inputs().slice(1), choice->output()->type()));
+  here.node("prim::RaiseException",
+            {here.constant("the request misses the guard"), here.constant(IValue())}, {});
+  block->registerOutput(here.op("prim::Uninitialized", {}, choice->output()->type()));
   return copy;
 }
 
@@ -67,9 +83,13 @@ std::optional<std::string> objectionToStaticRuntime(const jit::Module& module, b
   }
   if (values > UINT16_MAX)
     return fmt::format("the graph has {} values, and Static Runtime takes {}", values, UINT16_MAX);
-  if (cautious && std::ranges::any_of(nodes, isUnsettled))
+  if (!cautious) return std::nullopt;
+  if (std::ranges::any_of(nodes, isUnsettled))
     return "the model has state, writes, branches or loops, which Static Runtime does not always "
            "run as the interpreter does";
+  if (const auto found = std::ranges::find_if(nodes, hasUnvettedKernel); found != nodes.end())
+    return fmt::format("Static Runtime's kernel for {} is not known to give the same answers",
+                       nameOf(*found));
   return std::nullopt;
 }
 

@@ -8,7 +8,7 @@
 
 namespace recfuse {
 
-// A copy of the module in which a request that misses the guard calls `module`, in the interpreter.
+// A copy of the module in which a request that misses the guard raises.
 torch::jit::Module fastPathOf(const torch::jit::Module& module);
 
 // Why Static Runtime cannot run the module, or with `cautious`, should not.

@@ -37,6 +37,8 @@ struct Predictor::Parts {
   Report report;
   std::optional<jit::Method> forward;
   std::unique_ptr<RuntimePool> pool;
+  // Auto gives Static Runtime only code that can safely run again.
+  bool retries = false;
   std::string note;
 };
 
@@ -68,6 +70,7 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
           cautious ? fastPathOf(parts.module) : parts.module.clone(/*inplace=*/true);
       refusal = objectionToStaticRuntime(planned, cautious);
       if (!refusal) parts.pool = std::make_unique<RuntimePool>(planned);
+      parts.retries = cautious;
     }
   } catch (const std::exception& failure) {
     refusal = "Static Runtime refuses the model: " + briefMessage(failure);
@@ -83,8 +86,15 @@ Predictor::~Predictor() = default;
 
 c10::IValue Predictor::operator()(Request request) const {
   const c10::InferenceMode inference;
-  return parts_->pool != nullptr ? parts_->pool->run(std::move(request))
-                                 : (*parts_->forward)(std::move(request));
+  if (parts_->pool != nullptr) {
+    try {
+      return parts_->pool->run(request);
+    } catch (const std::exception&) {
+      // It missed the guard, or met one of the kernels that refuse what the interpreter takes.
+      if (!parts_->retries) throw;
+    }
+  }
+  return (*parts_->forward)(std::move(request));
 }
 
 Engine Predictor::engine() const {

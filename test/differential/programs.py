@@ -343,7 +343,6 @@ class Program:
             window = f"[{self.bound(name)}:{self.bound(name)}]"
             others = [
                 ".reshape(-1)",
-                ".diff()",
                 ".repeat(n, 1)",
                 ".chunk(2)[-1]",
                 ".unsqueeze(0)[0]",

@@ -80,24 +80,23 @@ def commands_for(target):
 
 def plant(fault, folder):
     """Compiles the faulty file alone, and links it ahead of the good one, whose symbols then lose."""
-    library = "lib/librecfuse.so" if fault.file.startswith("ops/") else "lib/librecfuse_rewrite.so"
     shutil.copytree(BUILD / "lib", folder / "lib")
     source = folder / "fault.cpp"
     source.write_text((ROOT / fault.file).read_text().replace(fault.right, fault.wrong))
-    commands = commands_for(library)
     compile_unit = next(
-        line for line in commands if "recfuse_passes.dir" in line and " -c " in line
+        line
+        for line in commands_for("lib/librecfuse_rewrite.so")
+        if "recfuse_passes.dir" in line and " -c " in line
     )
-    flags = compile_unit.split(" -MD ")[0]
-    link = commands[-1].replace(
-        f"-o {library}", f"-Wl,-z,muldefs -o {folder / library} {folder}/fault.o"
-    )
-    subprocess.run(
-        f"{flags} -w -O1 -c {source} -o {folder}/fault.o && {link}",
-        shell=True,
-        cwd=BUILD,
-        check=True,
-    )
+    steps = [f"{compile_unit.split(' -MD ')[0]} -w -O1 -c {source} -o {folder}/fault.o"]
+    # The library under the Python package has a copy of the passes.
+    for name in (
+        ["recfuse"] if fault.file.startswith("ops/") else ["recfuse_rewrite", "recfuse_tools"]
+    ):
+        library = f"lib/lib{name}.so"
+        output = f"-Wl,-z,muldefs -o {folder / library} {folder}/fault.o"
+        steps.append(commands_for(library)[-1].replace(f"-o {library}", output))
+    subprocess.run(" && ".join(steps), shell=True, cwd=BUILD, check=True)
 
 
 def is_caught(fault):

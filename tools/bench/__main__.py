@@ -8,11 +8,11 @@ import torch
 
 from tools.bench.models import models, throughput
 from tools.bench.regroup import regroup, training
+from tools.bench.rewriting import rewriting
 from tools.bench.sparse import lookups, small_ops
 
-SECTIONS = {
-    each.__name__: each for each in (models, throughput, regroup, training, small_ops, lookups)
-}
+USUAL = [models, throughput, regroup, training, small_ops, lookups]
+SECTIONS = {each.__name__: each for each in [*USUAL, rewriting]}
 
 
 def processor() -> str:
@@ -22,7 +22,9 @@ def processor() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("tools/run bench")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--only", nargs="+", choices=SECTIONS, help="rewriting takes 10 GB, and runs only if named"
+    )
     parser.add_argument("--seconds", type=float, default=0.6, help="for each row")
     parser.add_argument("--quick", action="store_true", help="one small case of each section")
     options = parser.parse_args()
@@ -31,8 +33,9 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     print(f"{processor()}, {torch.ops.recfuse.simd()} kernels, torch {torch.__version__}")
-    for name in options.only:
-        SECTIONS[name](options.seconds, options.quick)
+    usual = SECTIONS.values() if options.quick else USUAL
+    for section in [SECTIONS[name] for name in options.only] if options.only else usual:
+        section(options.seconds, options.quick)
 
 
 main()

@@ -1,0 +1,67 @@
+"""The time and memory of `recfuse optimize --inputs`: load, rewrite, save, reload and verify."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
+
+from recfuse_command import native_root
+from tools.bench.timing import heading, ratio, row
+from tools.workloads import ROWS, Request, names, packed_request, workload, write
+
+
+class TwoGroups(nn.Module):
+    def __init__(self, features: int, rows: int, width: int) -> None:
+        super().__init__()
+        self.keys = names(features)
+        self.groups = [self.keys[0::2], self.keys[1::2]]
+        self.tables = EmbeddingBagCollection(
+            [EmbeddingBagConfig(rows, width, f"t_{key}", feature_names=[key]) for key in self.keys]
+        )
+
+    def forward(self, request: Request) -> list[Tensor]:
+        ids = KeyedJaggedTensor(self.keys, request["values"], lengths=request["lengths"])
+        groups: list[Tensor] = KeyedTensor.regroup([self.tables(ids)], self.groups)
+        return groups
+
+
+def seconds_and_peak_bytes(*command: object) -> tuple[float, int]:
+    start, peak = time.monotonic(), 0
+    with subprocess.Popen([str(each) for each in command], stdout=subprocess.DEVNULL) as process:
+        # getrusage() would count the memory of this process too.
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            if found := re.search(r"VmHWM:\s*(\d+)", status):
+                peak = int(found[1]) << 10
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.02)
+    if process.returncode != 0:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return time.monotonic() - start, peak
+
+
+def measure(features: int, rows: int, width: int, folder: Path) -> None:
+    chosen = workload(
+        lambda: TwoGroups(features, rows, width), lambda batch: packed_request(features, batch)
+    )
+    write("model", chosen, folder)
+    model, output = folder / "model.pt", folder / "fast.pt"
+    seconds, peak = seconds_and_peak_bytes(
+        native_root() / "bin" / "recfuse",
+        *("optimize", model, "-o", output, "--inputs", folder / "model.requests.pt"),
+    )
+    size = model.stat().st_size
+    sizes = (f"{each / 1e6:,.1f}" for each in (size, output.stat().st_size, peak))
+    row(features, f"{seconds:.1f}", *sizes, ratio(peak, size))
+
+
+def rewriting(seconds: float, quick: bool) -> None:
+    heading("Rewriting", "features", "seconds", "input MB", "output MB", "peak MB", "peak / input")
+    for shape in [(4, ROWS, 4)] if quick else [(200, ROWS, 4), (2000, ROWS, 4), (8, 1 << 21, 64)]:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(*shape, Path(folder))

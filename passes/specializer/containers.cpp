@@ -122,7 +122,12 @@ bool Specializer::runAttribute(Node* node, const Abstracts& inputs) {
   if (!writes) return bind(node, stateAttribute(object, name));
   state_.noteReassigned(object.constant, name);
   Value* item = use(inputs[1]);
-  append(c10::prim::SetAttr, {readState(*object.path), item}, {})->s_(c10::attr::name, name);
+  Value* holder = readState(*object.path);
+  // torch's alias analysis fails on such a store, and so could not load the model.
+  if (holder->node()->kind() == c10::prim::unchecked_cast &&
+      holder->node()->input()->type()->kind() == c10::TypeKind::InterfaceType)
+    throw Unsupported("it assigns to an attribute of a module that it holds by an interface");
+  append(c10::prim::SetAttr, {holder, item}, {})->s_(c10::attr::name, name);
   return true;
 }
 

@@ -190,8 +190,9 @@ void Specializer::emitLoop(Node* node) {
     source_ = node;
     for (size_t i = 0; i < body->outputs().size(); ++i) {
       const TypePtr type = i == 0 ? c10::BoolType::get() : types[i - 1];
-      block_->registerOutput(
-          useAs(raises ? Abstract::unset(type) : get(body->outputs()[i])[0], type));
+      // A `for` can be saved only if it is plain that it goes on.
+      const Abstract unreached = i == 0 ? Abstract::of(true) : Abstract::unset(type);
+      block_->registerOutput(useAs(raises ? unreached : get(body->outputs()[i])[0], type));
     }
     const Heap::Changes changes = heap_.rollback();
     path_.forgetAfter(knownBefore);

@@ -4,6 +4,7 @@ Each is compiled into a copy of the libraries. The sources and the build stay as
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -99,29 +100,30 @@ def plant(fault, folder):
     subprocess.run(" && ".join(steps), shell=True, cwd=BUILD, check=True)
 
 
+def first_failing_seed(arguments, **environment):
+    command = [sys.executable, "-m", "differential.campaign", *arguments]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    if found := re.match(r"seed (\d+)", result.stdout):
+        return found[1]
+    result.check_returncode()
+    return None
+
+
 def is_caught(fault):
     with tempfile.TemporaryDirectory() as folder:
         plant(fault, Path(folder))
-        environment = {
-            **os.environ,
-            "RECFUSE_BUILD_DIR": folder,
-            "LD_LIBRARY_PATH": f"{folder}/lib",
-        }
-        command = [
-            sys.executable,
-            "-m",
-            "differential.campaign",
-            "--programs",
-            "2000",
-            *sys.argv[1:],
-        ]
-        printed = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
-    caught = printed.startswith("seed ")
+        seed = first_failing_seed(
+            ["--programs", "3000", *sys.argv[1:]],
+            RECFUSE_BUILD_DIR=folder,
+            LD_LIBRARY_PATH=f"{folder}/lib",
+        )
+    # With its neighbours, which a crash may be due to.
+    if seed and first_failing_seed(["--first-seed", seed, "--programs", "4"]):
+        sys.exit(f"seed {seed} fails without a fault too. Fix that first.")
     print(
-        f"{fault.file}: {fault.right.strip()}: {printed.splitlines()[0] if caught else 'MISSED'}",
-        flush=True,
+        f"{fault.file}: {fault.right.strip()}: {f'seed {seed}' if seed else 'MISSED'}", flush=True
     )
-    return caught
+    return seed is not None
 
 
 if __name__ == "__main__":

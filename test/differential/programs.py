@@ -433,7 +433,11 @@ class Program:
     def loop(self):
         name, width = self.matrix()
         carried = self.let(name)
-        with self.block(f"for _ in range({self.pick('2', '3', 'n', 'n', f'{name}.size(0) % 3')}):"):
+        trips = self.pick("2", "3", "n", "n", f"{name}.size(0) % 3")
+        left = self.let(trips) if self.chance(0.25) else None
+        with self.block(f"while {left} > 0:" if left else f"for _ in range({trips}):"):
+            if left:
+                self.write(f"{left} -= 1")
             steps = self.rng.sample([f"{name}.numel()", "n * 2", "(n + 3)", "6 // n"], 2)
             self.write(f"{carried} = {carried} + {steps[0]} + {steps[1]}")
             self.statements(self.rng.randint(0, 1))

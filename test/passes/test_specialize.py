@@ -130,6 +130,14 @@ def slices_to_a_computed_end(self, x: Tensor):
     return x if x[: x.size(0) // 20].size(0) == x.size(0) else x[: -x.size(0)]
 
 
+def always_raises_in_a_loop(self, x: Tensor):
+    box = Box(x)
+    for _ in range(x.size(0) // 3):
+        if len(box.widths) == 1:
+            raise ValueError("refused")
+    return x
+
+
 class Pair(NamedTuple):
     first: Optional[Tensor]
     second: list[tuple[int, str]]
@@ -153,6 +161,7 @@ def keeps_types(self, x: Tensor):
         view_that_only_checks,
         loop_beside_its_list,
         wraps_around,
+        always_raises_in_a_loop,
         slices_to_a_computed_end,
     ],
 )
@@ -289,6 +298,32 @@ def test_rewriting_leaves_the_original_state_alone():
         [1.0],
         [0, 0, 0],
     )
+
+
+@torch.jit.interface
+class Layer(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        pass
+
+
+class Negation(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return -x
+
+
+def test_module_behind_an_interface_is_inlined_unless_it_assigns():
+    class Holder(nn.Module):
+        layer: Layer
+
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, x: Tensor):
+            return self.layer.forward(x)
+
+    assert set(rewrite(Holder(Negation()), SAMPLES).ops) == {"aten::neg"}
+    assert rewrite(Holder(Counter()), SAMPLES, static=False).declined("by an interface")
 
 
 def test_frozen_model_with_state():

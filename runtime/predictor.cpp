@@ -57,10 +57,14 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
     parts.report = std::move(result.report);
   }
   parts.module = movedTo(parts.module, options.device);
-  if (!isRewritten(parts.module)) parts.module = frozen(parts.module);
+  std::optional<std::string> refusal;
+  try {
+    if (!isRewritten(parts.module)) parts.module = frozen(parts.module);
+  } catch (const std::exception& failure) {
+    refusal = "torch cannot freeze the model: " + briefMessage(failure);
+  }
   parts.forward = parts.module.get_method("forward");
 
-  std::optional<std::string> refusal;
   if (!options.device.is_cpu()) refusal = "Static Runtime plans CPU memory only";
   if (options.engine == Engine::Interpreter) refusal = "as asked";
   try {

@@ -92,6 +92,7 @@ class Program:
             self.count_calls,
             self.repeat,
             self.measure,
+            self.discard,
         ]
         control = (
             [self.branch, self.branch, self.loop, self.loop, self.leave, self.profile]
@@ -351,6 +352,18 @@ class Program:
         size = self.pick("numel()", "size(0)", "size(-1)", "dim()")
         test = f"{name}.{size} {self.pick('==', '>', '<')} {self.pick(f'{first}.{size}', '0', '2')}"
         self.write(f"out.append({name} if {test} else -{name})")
+
+    def discard(self):
+        """A value that only its container keeps alive, and that some requests cannot give."""
+        name, width = self.matrix()
+        unread = self.pick(
+            f"{name}[1]",
+            f"{name}.narrow(1, 0, {width})",
+            f"{name}.view(-1)",
+            f"torch.cat([{name}, {self.matrix()[0]}], 1)",
+            'r["u"]',
+        )
+        self.offer(f"{self.let(f'[{name}, {unread}]')}[0]", width)
 
     def containers(self):
         name, width = self.matrix()

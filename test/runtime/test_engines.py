@@ -74,3 +74,27 @@ def test_each_vetted_kernel_is_tried():
     tried = {node.kind() for each in VETTED for node in compiled(each).inlined_graph.nodes()}
     assert vetted
     assert vetted <= tried
+
+
+@torch.jit.interface
+class Layer(torch.nn.Module):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        pass
+
+
+def test_model_that_cannot_be_frozen_runs_in_the_interpreter():
+    class Chooser(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList([torch.nn.ReLU(), torch.nn.Tanh()])
+
+        def forward(self, x: torch.Tensor, choice: int):
+            layer: Layer = self.layers[choice]
+            return layer.forward(x)
+
+    model = torch.jit.script(Chooser().eval())
+    predictor = recfuse.Predictor(model, rewrite=False)
+    assert "cannot freeze" in predictor.engine
+    for choice in range(3):
+        request = (torch.randn(4), choice)
+        assert_same_outcome(run(predictor, request), run(model, request))

@@ -6,9 +6,8 @@
 namespace recfuse::cpu {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
+// Small tables are prefetched too: a model's many tables do not fit in the cache together.
 constexpr int64_t kPrefetchDistance = 16;
-// A smaller table stays in the cache, and prefetching only costs.
-constexpr int64_t kPrefetchTableBytes = int64_t{256} << 10;
 
 RECFUSE_INLINE int64_t integerAt(Integers items, int64_t i) {
   return items.wide ? load<int64_t>(items.data + i * 8) : load<int32_t>(items.data + i * 4);
@@ -57,10 +56,8 @@ __attribute__((noinline)) bool poolColumns(const PoolJob& shared, int64_t column
       __builtin_prefetch(reinterpret_cast<const void*>(row + at));  // NOLINT(*-no-int-to-ptr)
     }
   };
-  const bool large = job.tableRows * job.table.rowStride > kPrefetchTableBytes;
-  const int64_t prefetchEnd = large ? job.idCount : 0;
   int64_t i = job.boundsKind == Bounds::Starts ? integerAt(job.bounds, 0) : 0;
-  for (int64_t at = i; at < i + kPrefetchDistance && at < prefetchEnd; ++at) prefetch(at);
+  for (int64_t at = i; at < i + kPrefetchDistance && at < job.idCount; ++at) prefetch(at);
   // Adding to -0 copies a row exactly; a sum starts from +0.
   const auto zero = splat<N>(job.boundsKind == Bounds::OnePerBag ? -0.0F : 0.0F);
 
@@ -73,7 +70,7 @@ __attribute__((noinline)) bool poolColumns(const PoolJob& shared, int64_t column
     for (; i < end; ++i) {
       const uint64_t id = idAt(i);
       if (id >= static_cast<uint64_t>(job.tableRows)) return false;
-      if (i + kPrefetchDistance < prefetchEnd) prefetch(i + kPrefetchDistance);
+      if (i + kPrefetchDistance < job.idCount) prefetch(i + kPrefetchDistance);
       const char* row = table + id * rowBytes;
       float weight = 1;
       if constexpr (Weighted) weight = loadFloats<Type, 1>(job.weights + i * sizeOfFloat(Type))[0];

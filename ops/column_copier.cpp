@@ -52,9 +52,13 @@ void ColumnCopier::copy(c10::ArrayRef<Matrix> inputs, c10::ArrayRef<Matrix> outp
   const cuda::Grid* grid = cuda::gridFor(device);
   if (grid == nullptr) {
     const auto copyColumns = cpu::simd().copyColumns;
-    cpu::parallelOver(rows, rows * columns_ * elementSize, [&](int64_t begin, int64_t end) {
+    const int64_t bytes = rows * columns_ * elementSize;
+    // Each run is decoded once for a tile of rows. More rows would fight over the cache's ways, and
+    // wide runs that come from memory gain more from fewer streams than from less decoding.
+    const bool streams = bytes >= (8 << 20) && columns_ * elementSize >= 64 * std::ssize(runs_);
+    cpu::parallelOver(rows, bytes, [&](int64_t begin, int64_t end) {
       copyColumns(runs_.data(), aheadColumns_.data(), runs_.size(), inputs.data(), outputs.data(),
-                  begin, end);
+                  begin, end, streams ? 2 : 4);
     });
     return;
   }

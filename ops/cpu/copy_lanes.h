@@ -8,9 +8,6 @@
 namespace recfuse::cpu {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
-// Each run is decoded once for this many rows. More rows would fight over the cache's ways.
-constexpr int64_t kRowTile = 4;
-
 struct Strip {
   const char* from;
   char* to;
@@ -64,9 +61,9 @@ void convertStrip(Strip strip, int64_t width) {
 
 inline void copyColumns(const CopyRun* runs, const int32_t* aheadColumns, size_t runCount,
                         const Matrix* inputs, const Matrix* outputs, int64_t firstRow,
-                        int64_t endRow) {
-  for (int64_t row = firstRow; row < endRow; row += kRowTile) {
-    const int64_t rows = endRow - row < kRowTile ? endRow - row : kRowTile;
+                        int64_t endRow, int64_t rowTile) {
+  for (int64_t row = firstRow; row < endRow; row += rowTile) {
+    const int64_t rows = endRow - row < rowTile ? endRow - row : rowTile;
     for (size_t i = 0; i < runCount; ++i) {
       const CopyRun run = runs[i];
       const Matrix& in = inputs[run.source];
@@ -77,7 +74,7 @@ inline void copyColumns(const CopyRun* runs, const int32_t* aheadColumns, size_t
           in.rowStride,
           out.rowStride,
           rows,
-          kRowTile * in.rowStride + int64_t{aheadColumns[i] - run.sourceColumn} * in.elementSize};
+          rowTile * in.rowStride + int64_t{aheadColumns[i] - run.sourceColumn} * in.elementSize};
       if (in.type == out.type) {
         copyStrip(strip, int64_t{run.width} * out.elementSize);
         continue;

@@ -11,8 +11,8 @@ struct SimdKernels {
   const char* name;
   // While it copies run i, it prefetches later rows of that source from column aheadColumns[i].
   void (*copyColumns)(const CopyRun* runs, const int32_t* aheadColumns, size_t runCount,
-                      const Matrix* inputs, const Matrix* outputs, int64_t firstRow,
-                      int64_t endRow);
+                      const Matrix* inputs, const Matrix* outputs, int64_t firstRow, int64_t endRow,
+                      int64_t rowTile);
   void (*scanRow)(const ScanJob& job, int64_t row);
   // The sum, or -1 if a length is negative or does not fit in 31 bits.
   int64_t (*sumLengths)(Integers lengths, int64_t count);

@@ -152,7 +152,7 @@ TEST(RegroupIndexing, LastRowOfAHugeMatrix) {
   const Matrix to = matrixOf(output);
   const std::array<CopyRun, 2> runs{{{0, kHalf, 0, 0, kHalf}, {0, 0, 0, kHalf, kHalf}}};
   const std::array ahead{0, kHalf};
-  cpu::simd().copyColumns(runs.data(), ahead.data(), runs.size(), &from, &to, kRows - 1, kRows);
+  cpu::simd().copyColumns(runs.data(), ahead.data(), runs.size(), &from, &to, kRows - 1, kRows, 4);
   EXPECT_TRUE(output[-1].equal(input[-1].roll(kHalf)));
 
   output[-1].zero_();

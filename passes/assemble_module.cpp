@@ -3,6 +3,21 @@
 #include "passes/state_copier.h"
 
 namespace recfuse {
+namespace {
+
+// Loading a source file of under 512 KB, torch copies the text of an `if` for each variable that
+// only one branch defines. For a guard around 200 features, that takes 1.6 GB.
+void padLongSource(c10::ClassType& type, const std::vector<RewrittenMethod>& methods) {
+  constexpr size_t kValuesWorthPadding = 500;
+  size_t values = 0;
+  for (const RewrittenMethod& method : methods) {
+    for (const Node* node : allNodes(method.graph->block())) values += node->outputs().size();
+  }
+  if (values > kValuesWorthPadding)
+    type.addConstant("recfuse_padding", std::string(size_t{512} << 10, ' '));
+}
+
+}  // namespace
 
 jit::Module assembleModule(const ModuleState& state, const ConstantPool& constants,
                            const std::vector<RewrittenMethod>& methods) {
@@ -39,6 +54,7 @@ jit::Module assembleModule(const ModuleState& state, const ConstantPool& constan
     function->setSchema(schema.cloneWithArguments(arguments));
     module.type()->addMethod(function);
   }
+  padLongSource(*module.type(), methods);
   return module;
 }
 

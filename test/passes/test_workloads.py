@@ -1,5 +1,8 @@
 """The reference models, end to end."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -87,6 +90,19 @@ def test_one_lookup_node_and_planned_memory(workload_file, name):
     assert [(round(op["runs"]), op["mode"]) for op in lookups] == [(1, "out variant")]
     assert profile["nodes_run"] <= 30
     assert profile["allocations"] == 2  # the arena and the result
+
+
+def test_long_general_path_loads_in_little_memory(workload_file, tmp_path):
+    recfuse.optimize(*load(workload_file("towers"))).save(tmp_path / "fast.pt")
+    script = """
+import re, sys, fbgemm_gpu, recfuse, torch
+def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+before = peak()
+torch.jit.load(sys.argv[1])
+print(peak() - before)
+"""
+    megabytes = subprocess.check_output([sys.executable, "-c", script, tmp_path / "fast.pt"])
+    assert int(megabytes) < 100
 
 
 def test_bad_id_names_its_feature(workload_file):

@@ -1,4 +1,4 @@
-"""The time and memory of `recfuse optimize --inputs`: load, rewrite, save, reload and verify."""
+"""The time and memory of rewriting: alone, and with saving, reloading and verifying."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 
 from recfuse_command import native_root
-from tools.bench.timing import heading, ratio, row
+from tools.bench.timing import heading, row
 from tools.workloads import ROWS, Request, names, packed_request, workload, write
 
 
@@ -51,17 +51,16 @@ def measure(features: int, rows: int, width: int, folder: Path) -> None:
     )
     write("model", chosen, folder)
     model, output = folder / "model.pt", folder / "fast.pt"
-    seconds, peak = seconds_and_peak_bytes(
-        native_root() / "bin" / "recfuse",
-        *("optimize", model, "-o", output, "--inputs", folder / "model.requests.pt"),
-    )
+    command, inputs = native_root() / "bin" / "recfuse", ("--inputs", folder / "model.requests.pt")
+    alone, _ = seconds_and_peak_bytes(command, "explain", model, *inputs)
+    seconds, peak = seconds_and_peak_bytes(command, "optimize", model, "-o", output, *inputs)
     size = model.stat().st_size
     sizes = (f"{each / 1e6:,.1f}" for each in (size, output.stat().st_size, peak))
-    row(features, f"{seconds:.1f}", *sizes, ratio(peak, size))
+    row(features, f"{alone:.1f}", f"{seconds:.1f}", *sizes)
 
 
 def rewriting(seconds: float, quick: bool) -> None:
-    heading("Rewriting", "features", "seconds", "input MB", "output MB", "peak MB", "peak / input")
+    heading("Rewriting", "features", "explain s", "optimize s", "input MB", "output MB", "peak MB")
     for shape in [(4, ROWS, 4)] if quick else [(200, ROWS, 4), (2000, ROWS, 4), (8, 1 << 21, 64)]:
         with tempfile.TemporaryDirectory() as folder:
             measure(*shape, Path(folder))

@@ -246,8 +246,8 @@ class RegroupFuser {
       result = (*regrouping.absorbed.insert(onlyUser(result)).first)->output();
   }
 
-  // The pieces stop being views of one tensor, which only a write or a look at the strides can
-  // tell.
+  // The pieces stop being views of one tensor, which only a write, a view() or a look at the
+  // strides can tell.
   void takeSplits(Regrouping& regrouping) {
     for (size_t i = regrouping.results.size(); i-- > 0;) {
       Value* result = regrouping.results[i];
@@ -264,10 +264,11 @@ class RegroupFuser {
         context_.remarks.declined(split,
                                   "a split stays after its regrouping: its widths are not "
                                   "constant, do not fit, or are too many");
-      } else if (aliases_.isWritten(result) || aliases_.layoutIsRead(result)) {
-        context_.remarks.declined(
-            split,
-            "a split stays after its regrouping: a piece is written to, or its strides are read");
+      } else if (aliases_.isWritten(result) || aliases_.layoutIsRead(result) ||
+                 aliases_.isViewed(result)) {
+        context_.remarks.declined(split,
+                                  "a split stays after its regrouping: a piece is written to or "
+                                  "viewed, or its strides are read");
       } else {
         replaceByPieces(regrouping, i, *widths, unpack);
         regrouping.absorbed.insert({split, unpack});

@@ -137,6 +137,8 @@ void Aliases::noteEffects(Node* node) {
       forEachMutable(input, [&](Value* part) { groups_[find(part)].layoutRead = true; });
     }
   }
+  if (isOp(node, "aten::view") || isOp(node, "aten::view_as"))
+    groups_[find(node->input(0))].viewed = true;
   // One error may stand in for another.
   if (node->kind() == c10::prim::RaiseException || !hasEffect(node)) return;
   const bool trusted = isTrusted(node);

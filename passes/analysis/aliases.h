@@ -18,6 +18,8 @@ class Aliases {
   bool isWritten(Value* tensor) const { return groupOf(tensor).written; }
   bool isReshaped(Value* tensor) const { return groupOf(tensor).reshaped; }
   bool layoutIsRead(Value* tensor) const { return groupOf(tensor).layoutRead; }
+  // By view(), which refuses some strides.
+  bool isViewed(Value* tensor) const { return groupOf(tensor).viewed; }
   // It may belong to the request or the module.
   bool isShared(Value* value) const { return find(value) == root(kOutside); }
   // It may outlive the call.
@@ -42,6 +44,7 @@ class Aliases {
     bool written = false;
     bool reshaped = false;
     bool layoutRead = false;
+    bool viewed = false;
     bool returned = false;
     std::vector<Node*> writers;  // of tensors and containers, in order
   };

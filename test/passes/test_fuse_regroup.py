@@ -240,6 +240,16 @@ def test_split_whose_strides_are_read_stays():
     assert rewrite(model, SAMPLES, UNLIKE).declined("strides are read")
 
 
+def test_view_of_a_piece_still_refuses_its_strides():
+    def model(self, a: Tensor, b: Tensor):
+        x, y = torch.cat([a[:, 1:3], b], 1).split([3, 5], 1)
+        return x.view(-1) if len(a) > 2 else x.view(-1, 3, 1), y
+
+    result = rewrite(model, SAMPLES, UNLIKE)
+    assert result.declined("viewed")
+    assert result.raised > 0
+
+
 def test_unknown_width_is_left_with_a_remark():
     def model(self, a: Tensor, b: Tensor):
         return torch.cat([a[:, 1:3], b @ b.t()], 1)

@@ -122,7 +122,7 @@ CALLS = {
     "permute_jagged": ("v1 0 0 1 1 0 1 0 0 -1 -1", ORDER, [LENGTHS], [IDS], [torch.rand(4)]),
     "gather_ranges": ("v1 3 1 0 1 -1 -1", IDS, LENGTHS.view(1, 2, 2), 1),
     "pooled_lookup": (
-        "v1 1 0 0 0 -1 -1 2 0 1 0 1 0 0 0 1:f -1 0 1 5 1 1 0 -1 1 1 0 0 5",
+        "v1 1 0 0 0 -1 -1 2 0 0 1 0 1 0 0 0 1:f -1 0 1 5 1 1 0 -1 1 1 0 0 5",
         [torch.randn(3, 5)],
         [IDS, LENGTHS],
     ),

@@ -79,24 +79,30 @@ def commands_for(target):
     ).splitlines()
 
 
+def unit_holding(source):
+    """The unity file that includes the source, with the command that compiles it."""
+    for command in commands_for("lib/librecfuse_rewrite.so"):
+        unit = Path(command.split()[-1])
+        if unit.suffix == ".cxx" and f'"{source}"' in unit.read_text():
+            return unit, command
+    sys.exit(f"no unity file in {BUILD} includes {source}")
+
+
 def plant(fault, folder):
-    """Compiles the faulty file alone, and links it ahead of the good one, whose symbols then lose."""
+    """Replaces the file's whole unit, since its neighbours there inline its functions."""
     shutil.copytree(BUILD / "lib", folder / "lib")
-    source = folder / "fault.cpp"
-    source.write_text((ROOT / fault.file).read_text().replace(fault.right, fault.wrong))
-    compile_unit = next(
-        line
-        for line in commands_for("lib/librecfuse_rewrite.so")
-        if "recfuse_passes.dir" in line and " -c " in line
-    )
-    steps = [f"{compile_unit.split(' -MD ')[0]} -w -O1 -c {source} -o {folder}/fault.o"]
+    source, faulty = ROOT / fault.file, folder / "fault.cpp"
+    faulty.write_text(source.read_text().replace(fault.right, fault.wrong))
+    unit, compile_unit = unit_holding(source)
+    (folder / "unit.cpp").write_text(unit.read_text().replace(str(source), str(faulty)))
+    steps = [f"{compile_unit.split(' -MD ')[0]} -w -O1 -c {folder}/unit.cpp -o {folder}/unit.o"]
     # The library under the Python package has a copy of the passes.
     for name in (
         ["recfuse"] if fault.file.startswith("ops/") else ["recfuse_rewrite", "recfuse_tools"]
     ):
         library = f"lib/lib{name}.so"
-        output = f"-Wl,-z,muldefs -o {folder / library} {folder}/fault.o"
-        steps.append(commands_for(library)[-1].replace(f"-o {library}", output))
+        link = commands_for(library)[-1].replace(f"{unit.relative_to(BUILD)}.o", "")
+        steps.append(link.replace(f"-o {library}", f"-o {folder / library} {folder}/unit.o"))
     subprocess.run(" && ".join(steps), shell=True, cwd=BUILD, check=True)
 
 

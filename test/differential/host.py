@@ -64,6 +64,12 @@ def other_arguments(n):
     return request, n, [["q", "p"], ["s"]], box
 
 
+def swapped_keys():
+    """Unlike the samples in its text alone."""
+    request, n, _, box = make_request(3)
+    return request, n, [["q", "p"], ["s"]], box
+
+
 def edited(batch, **changes):
     request, *others = make_request(batch)
     for name, change in changes.items():
@@ -81,6 +87,7 @@ def odd_requests(rng: random.Random, body):
         lambda: make_request(0),
         lambda: make_request(3, torch.half, torch.int64),
         lambda: other_arguments(rng.choice([0, 1, 5])),
+        swapped_keys,
         lambda: edited(3, b=lambda r: r["b"].half()),
         lambda: edited(3, a=lambda r: r["a"].long(), b=lambda r: r["b"].bfloat16()),
         lambda: edited(

@@ -44,13 +44,13 @@ size_t signatureOf(const c10::IValue& value) {
 
 RuntimePool::RuntimePool(const torch::jit::Module& module) : module_(module, /*is_frozen=*/true) {}
 
-c10::IValue RuntimePool::run(Request request) {
+c10::IValue RuntimePool::run(const Request& request) {
   size_t signature = 0;
   for (const c10::IValue& argument : request)
     signature = c10::hash_combine(signature, signatureOf(argument));
   auto runtime = take(signature);
   const auto release = c10::make_scope_exit([&] { giveBack({signature, std::move(runtime)}); });
-  return (*runtime)(std::move(request));
+  return (*runtime)(request);
 }
 
 std::unique_ptr<torch::jit::StaticRuntime> RuntimePool::take(size_t signature) {

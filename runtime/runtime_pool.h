@@ -15,7 +15,7 @@ class RuntimePool {
   // refuses it.
   explicit RuntimePool(const torch::jit::Module& module);
 
-  c10::IValue run(Request request);
+  c10::IValue run(const Request& request);
 
  private:
   // torch's own out variants keep the dtype of their first call, so a runtime only ever sees

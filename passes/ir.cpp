@@ -179,12 +179,8 @@ Value* Builder::tuple(c10::ArrayRef<Value*> items) const {
       c10::TupleType::create(c10::fmap(items, [](const Value* item) { return item->type(); })));
 }
 
-Value* Builder::callMethod(Value* object, const std::string& name, c10::ArrayRef<Value*> arguments,
-                           const TypePtr& result) const {
-  return op(
-      "prim::unchecked_cast",
-      op("recfuse::call_method", {object, constant(name), tuple(arguments)}, c10::AnyType::get()),
-      result);
+void Builder::raise(const std::string& message) const {
+  node("prim::RaiseException", {constant(message), constant(IValue())}, {});
 }
 
 std::vector<Value*> Builder::fused(std::string_view family, const std::string& plan,

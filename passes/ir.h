@@ -104,9 +104,7 @@ class Builder {
   Value* tensors(c10::ArrayRef<Value*> items) const { return list(c10::TensorType::get(), items); }
   Value* integers(const std::vector<int64_t>& items) const;
   Value* tuple(c10::ArrayRef<Value*> items) const;
-  // prim::CallMethod, as an op.
-  Value* callMethod(Value* object, const std::string& name, c10::ArrayRef<Value*> arguments,
-                    const TypePtr& result) const;
+  void raise(const std::string& message) const;
   // A fused op with `count` results.
   std::vector<Value*> fused(std::string_view family, const std::string& plan,
                             std::vector<Value*> arguments, size_t count) const;

@@ -17,10 +17,8 @@ void pin(Value* value, Node* after) {
   Value* size = here.op(isTensor(value) ? "aten::numel" : "aten::len", value, c10::IntType::get());
   Node* check = here.node("prim::If",
                           here.op("aten::lt", {size, here.constant(0)}, c10::BoolType::get()), {});
-  const Builder inside(check->addBlock()->return_node());
+  Builder(check->addBlock()->return_node()).raise("unreachable");
   check->addBlock();
-  inside.node("prim::RaiseException", {inside.constant("unreachable"), inside.constant(IValue())},
-              {});
 }
 
 bool holdsLoop(Node* node) {

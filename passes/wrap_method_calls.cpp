@@ -7,10 +7,15 @@ namespace recfuse {
 void wrapMethodCalls(PassContext& context) {
   for (Node* call : allNodes(context.graph.block())) {
     if (call->kind() != c10::prim::CallMethod) continue;
-    call->output()->replaceAllUsesWith(Builder(call).callMethod(
-        call->input(0), call->s(c10::attr::name), call->inputs().slice(1), call->output()->type()));
-    context.remarks.applied(call, "wrapped a call of {}() for Static Runtime",
-                            call->s(c10::attr::name));
+    const Builder here(call);
+    const std::string& name = call->s(c10::attr::name);
+    Value* result =
+        here.op("recfuse::call_method",
+                {call->input(0), here.constant(name), here.tuple(call->inputs().slice(1))},
+                c10::AnyType::get());
+    call->output()->replaceAllUsesWith(
+        here.op("prim::unchecked_cast", result, call->output()->type()));
+    context.remarks.applied(call, "wrapped a call of {}() for Static Runtime", name);
     call->destroy();
   }
 }

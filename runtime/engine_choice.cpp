@@ -66,8 +66,7 @@ jit::Module fastPathOf(const jit::Module& module) {
   choice->eraseBlock(1);
   Block* block = choice->addBlock();
   const Builder here(block->return_node());
-  here.node("prim::RaiseException",
-            {here.constant("the request misses the guard"), here.constant(IValue())}, {});
+  here.raise("the request misses the guard");
   block->registerOutput(here.op("prim::Uninitialized", {}, choice->output()->type()));
   return copy;
 }

@@ -11,8 +11,10 @@ from tools.bench.regroup import regroup, training
 from tools.bench.rewriting import rewriting
 from tools.bench.sparse import lookups, small_ops
 
-USUAL = [models, throughput, regroup, training, small_ops, lookups]
-SECTIONS = {each.__name__: each for each in [*USUAL, rewriting]}
+USUAL = {
+    each.__name__: each for each in (models, throughput, regroup, training, small_ops, lookups)
+}
+SECTIONS = {**USUAL, "rewriting": rewriting}
 
 
 def processor() -> str:
@@ -33,9 +35,8 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     print(f"{processor()}, {torch.ops.recfuse.simd()} kernels, torch {torch.__version__}")
-    usual = SECTIONS.values() if options.quick else USUAL
-    for section in [SECTIONS[name] for name in options.only] if options.only else usual:
-        section(options.seconds, options.quick)
+    for name in options.only or (SECTIONS if options.quick else USUAL):
+        SECTIONS[name](options.seconds, options.quick)
 
 
 main()

@@ -9,6 +9,7 @@ from torch import nn
 from torch.autograd.profiler import record_function  # noqa: F401 - for the programs
 
 from support.box import Box
+from support.rewriting import without_methods
 
 ROWS = 10
 PARAMETERS = "r: Dict[str, Tensor], n: int, keys: List[List[str]], given: Box"
@@ -34,9 +35,7 @@ def source_of(body):
 
 
 def compile_program(body):
-    module = torch.jit._recursive.create_script_module(
-        Host().eval(), lambda _: [], share_types=False
-    )
+    module = without_methods(Host().eval())
     module.define(source_of(body))
     return module
 

@@ -9,6 +9,7 @@ import torch
 
 import recfuse
 from support.answers import assert_same_outcome, run
+from support.rewriting import without_methods
 
 VETTED = [
     "[x, y][len(x) % 2] + y",
@@ -32,9 +33,7 @@ DTYPES = [torch.float32, torch.float16, torch.float64, torch.int64]
 
 
 def compiled(expression):
-    model = torch.jit._recursive.create_script_module(
-        torch.nn.Module().eval(), lambda _: [], share_types=False
-    )
+    model = without_methods(torch.nn.Module().eval())
     model.define(f"def forward(self, x: Tensor, y: Tensor):\n  return {expression}\n")
     return model
 

@@ -18,6 +18,11 @@ def as_module(function):
     return torch.jit.script(type("Model", (Wrapper,), {"forward": function})().eval())
 
 
+def without_methods(module):
+    """The module's attributes, scripted. The caller adds methods from source text with define()."""
+    return torch.jit._recursive.create_script_module(module, lambda _: [], share_types=False)
+
+
 @dataclass
 class Rewritten:
     module: torch.jit.ScriptModule
@@ -28,6 +33,9 @@ class Rewritten:
     def ops(self):
         """The nodes of the fast path, by kind."""
         return Counter(self.report["fast_path"])
+
+    def fired(self, name):
+        return any(each["applied"] and each["pass"] == name for each in self.report["remarks"])
 
     def declined(self, text):
         """The remarks on near matches that mention `text`."""

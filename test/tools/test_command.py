@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from recfuse_command import native_root
-from support.rewriting import as_module
+from support.rewriting import as_module, without_methods
 
 X = torch.randn(3, 6)
 
@@ -359,7 +359,7 @@ def nested(depth):
     ids=["nodes", "trips", "steps", "tensor", "nesting"],
 )
 def test_past_a_limit_it_declines_under_a_cap_on_time_and_memory(tmp_path, body, remark):
-    module = torch.jit._recursive.create_script_module(nn.Module(), lambda _: [], share_types=False)
+    module = without_methods(nn.Module())
     module.define(f"def forward(self, x: Tensor):\n{body}\n")
     module.save(tmp_path / "model.pt")
     limit = (6 << 30,) * 2

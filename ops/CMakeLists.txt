@@ -1,23 +1,23 @@
 # These hold no state, so each library links its own copy.
-recfuse_objects(recfuse_plans column_plan.cpp lookup_plan.cpp plan_text.cpp request_plan.cpp
-                request_probe.cpp scan_reference.cpp)
+recfuse_objects(recfuse_plans regroup/column_plan.cpp lookup/lookup_plan.cpp core/plan_text.cpp request/request_plan.cpp
+                request/request_probe.cpp offsets/scan_reference.cpp)
 
 recfuse_objects(
   recfuse_ops
-  column_copier.cpp
+  regroup/column_copier.cpp
   cpu/simd.cpp
   cuda/grid.cpp
-  dispatcher.cpp
-  fused_op.cpp
-  gather_ranges.cpp
-  graph_ops.cpp
-  lookup_bags.cpp
-  lookup_reference.cpp
-  offsets.cpp
-  permute_jagged.cpp
-  pooled_lookup.cpp
-  regroup.cpp
-  regroup_gradient.cpp)
+  core/dispatcher.cpp
+  core/fused_op.cpp
+  jagged/gather_ranges.cpp
+  core/graph_ops.cpp
+  lookup/lookup_bags.cpp
+  lookup/lookup_reference.cpp
+  offsets/offsets.cpp
+  jagged/permute_jagged.cpp
+  lookup/pooled_lookup.cpp
+  regroup/regroup.cpp
+  regroup/regroup_gradient.cpp)
 
 # The SIMD source, compiled as `table` with vectors of `bytes`.
 function(recfuse_simd name table bytes)
@@ -65,5 +65,5 @@ else()
 endif()
 set(RECFUSE_OP_OBJECTS ${parts} PARENT_SCOPE)
 
-recfuse_objects(recfuse_fb_ops fb_ops.cpp)
+recfuse_objects(recfuse_fb_ops fb/fb_ops.cpp)
 recfuse_library(fb recfuse_fb recfuse_fb_ops recfuse_plans)

@@ -1,42 +1,42 @@
 recfuse_objects(
   recfuse_passes
   analysis/aliases.cpp
-  analysis/arithmetic.cpp
+  rules/arithmetic.cpp
   analysis/assumptions.cpp
-  analysis/column_windows.cpp
-  analysis/effects.cpp
+  fusions/regroup/column_windows.cpp
+  rules/effects.cpp
   analysis/facts_dtypes.cpp
   analysis/facts_integers.cpp
   analysis/facts_placement.cpp
   analysis/facts_request.cpp
   analysis/facts_safety.cpp
   analysis/facts_shapes.cpp
-  analysis/regroupings.cpp
-  analysis/scans.cpp
-  assemble_module.cpp
-  cache_keyed_regroup.cpp
-  describe_guard.cpp
-  drop_profiler_ranges.cpp
-  emit_guard.cpp
-  expose_lookups.cpp
-  fuse_jagged_permute.cpp
-  fuse_lookups.cpp
-  fuse_offsets.cpp
-  fuse_ranges.cpp
-  fuse_regroup.cpp
-  gather_dict_reads.cpp
-  group_offsets.cpp
-  hoist_invariants.cpp
-  ir.cpp
-  keep_checks.cpp
-  merge_duplicates.cpp
-  module_state.cpp
+  fusions/regroup/regroupings.cpp
+  fusions/offsets/scans.cpp
+  module/assemble_module.cpp
+  fusions/regroup/cache_keyed_regroup.cpp
+  module/describe_guard.cpp
+  cleanup/drop_profiler_ranges.cpp
+  module/emit_guard.cpp
+  fusions/lookup/expose_lookups.cpp
+  fusions/jagged/fuse_jagged_permute.cpp
+  fusions/lookup/fuse_lookups.cpp
+  fusions/offsets/fuse_offsets.cpp
+  fusions/jagged/fuse_ranges.cpp
+  fusions/regroup/fuse_regroup.cpp
+  fusions/request/gather_dict_reads.cpp
+  fusions/offsets/group_offsets.cpp
+  cleanup/hoist_invariants.cpp
+  ir/graph.cpp
+  module/keep_checks.cpp
+  cleanup/merge_duplicates.cpp
+  analysis/module_state.cpp
   optimize.cpp
   pipeline.cpp
-  pool_constants.cpp
-  remarks.cpp
-  remove_dead_code.cpp
-  separate_results.cpp
+  module/pool_constants.cpp
+  ir/remarks.cpp
+  cleanup/remove_dead_code.cpp
+  module/separate_results.cpp
   specializer/abstract.cpp
   specializer/arguments.cpp
   specializer/containers.cpp
@@ -46,6 +46,6 @@ recfuse_objects(
   specializer/fold.cpp
   specializer/merge.cpp
   specializer/state.cpp
-  state_copier.cpp
-  wrap_method_calls.cpp
+  module/state_copier.cpp
+  fusions/request/wrap_method_calls.cpp
 )

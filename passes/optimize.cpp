@@ -1,8 +1,8 @@
 // Each method becomes: if the request fits, a fast path; else the general one.
 #include "passes/optimize.h"
 
-#include "passes/assemble_module.h"
-#include "passes/guards.h"
+#include "passes/module/assemble_module.h"
+#include "passes/module/guards.h"
 #include "passes/pipeline.h"
 
 namespace recfuse {

@@ -3,8 +3,8 @@
 
 #include "passes/analysis/aliases.h"
 #include "passes/analysis/facts.h"
-#include "passes/module_state.h"
-#include "passes/remarks.h"
+#include "passes/analysis/module_state.h"
+#include "passes/ir/remarks.h"
 
 namespace recfuse {
 

@@ -1,4 +1,4 @@
-recfuse_objects(recfuse_out_variants out_variants.cpp)
+recfuse_objects(recfuse_out_variants ../ops/core/out_variants.cpp)
 recfuse_library(serve recfuse recfuse_out_variants ${RECFUSE_OP_OBJECTS})
 
 recfuse_objects(recfuse_runtime engine_choice.cpp load_model.cpp op_libraries.cpp predictor.cpp requests.cpp

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "passes/analysis/effects.h"
 #include "passes/analysis/facts.h"
+#include "passes/rules/effects.h"
 
 namespace recfuse {
 namespace {

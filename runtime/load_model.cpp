@@ -7,7 +7,7 @@
 #include <fstream>
 #include <regex>
 
-#include "passes/ir.h"
+#include "passes/ir/graph.h"
 #include "runtime/model_file.h"
 #include "runtime/op_libraries.h"
 

@@ -5,7 +5,7 @@
 
 #include <sstream>
 
-#include "passes/ir.h"
+#include "passes/ir/graph.h"
 #include "runtime/engine_choice.h"
 #include "runtime/model_file.h"
 #include "runtime/op_libraries.h"

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <fstream>
 
-#include "passes/tensor_copier.h"
+#include "passes/module/tensor_copier.h"
 #include "runtime/model_file.h"
 
 namespace recfuse {

@@ -10,7 +10,7 @@
 #include <c10/util/Half.h>
 #endif
 
-#include "ops/kernel_types.h"
+#include "ops/core/kernel_types.h"
 
 // NOLINTBEGIN(misc-anonymous-namespace-in-header,portability-simd-intrinsics)
 namespace recfuse::cpu {

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "ops/kernel_types.h"
+#include "ops/core/kernel_types.h"
 
 namespace recfuse::cpu {
 

@@ -1,8 +1,8 @@
 // Compiled once for each instruction set. The build defines the table's name and the vector width.
-#include "ops/cpu/copy_lanes.h"
-#include "ops/cpu/pool_lanes.h"
-#include "ops/cpu/scan_lanes.h"
 #include "ops/cpu/simd.h"
+#include "ops/lookup/pool_lanes.h"
+#include "ops/offsets/scan_lanes.h"
+#include "ops/regroup/copy_lanes.h"
 
 namespace recfuse::cpu {
 

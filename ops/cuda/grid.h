@@ -4,10 +4,10 @@
 
 #include <c10/core/Device.h>
 
-#include "ops/cuda/jagged_kernel.h"
-#include "ops/cuda/pool_kernel.h"
-#include "ops/cuda/regroup_kernel.h"
-#include "ops/cuda/scan_kernel.h"
+#include "ops/jagged/jagged_cuda.h"
+#include "ops/lookup/pool_cuda.h"
+#include "ops/offsets/scan_cuda.h"
+#include "ops/regroup/regroup_cuda.h"
 
 namespace recfuse::cuda {
 

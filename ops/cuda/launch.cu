@@ -6,10 +6,10 @@
 #include <cub/block/block_scan.cuh>
 #include <cub/device/device_scan.cuh>
 
-#include "ops/cuda/jagged_kernel.h"
 #include "ops/cuda/launch.h"
-#include "ops/cuda/pool_kernel.h"
-#include "ops/cuda/regroup_kernel.h"
+#include "ops/jagged/jagged_cuda.h"
+#include "ops/lookup/pool_cuda.h"
+#include "ops/regroup/regroup_cuda.h"
 
 namespace recfuse::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "ops/cuda/scan_kernel.h"
+#include "ops/offsets/scan_cuda.h"
 
 namespace recfuse::cuda {
 

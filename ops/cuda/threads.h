@@ -20,7 +20,7 @@
 #define RECFUSE_UNROLL
 #endif
 
-#include "ops/kernel_types.h"
+#include "ops/core/kernel_types.h"
 
 namespace recfuse::cuda {
 

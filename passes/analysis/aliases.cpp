@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "passes/analysis/effects.h"
+#include "passes/rules/effects.h"
 
 namespace recfuse {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <unordered_map>
 
-#include "passes/ir.h"
+#include "passes/ir/graph.h"
 
 namespace recfuse {
 

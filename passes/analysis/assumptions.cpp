@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/request_probe.h"
+#include "ops/request/request_probe.h"
 
 namespace recfuse {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <ATen/core/ivalue.h>
 
-#include "passes/analysis/arithmetic.h"
+#include "passes/rules/arithmetic.h"
 
 namespace recfuse {
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "passes/analysis/assumptions.h"
-#include "passes/ir.h"
+#include "passes/ir/graph.h"
 
 namespace recfuse {
 

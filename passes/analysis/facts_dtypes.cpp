@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "ops/scan_plan.h"
+#include "ops/offsets/scan_plan.h"
 #include "passes/analysis/facts.h"
 
 namespace recfuse {

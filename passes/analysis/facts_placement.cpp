@@ -1,8 +1,8 @@
 // Where a tensor's elements lie: on which device, and whether side by side.
 #include <algorithm>
 
-#include "passes/analysis/effects.h"
 #include "passes/analysis/facts.h"
+#include "passes/rules/effects.h"
 
 namespace recfuse {
 

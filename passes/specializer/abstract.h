@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "passes/ir.h"
+#include "passes/ir/graph.h"
 
 namespace recfuse {
 

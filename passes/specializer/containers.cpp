@@ -1,7 +1,7 @@
 // Lists, dicts and objects whose structure is known, whatever their items are.
 #include <algorithm>
 
-#include "passes/analysis/effects.h"
+#include "passes/rules/effects.h"
 #include "passes/specializer/specializer.h"
 
 namespace recfuse {

@@ -1,7 +1,7 @@
 // Writes what is left for the request to do, and builds the values that it needs.
 #include <algorithm>
 
-#include "passes/analysis/effects.h"
+#include "passes/rules/effects.h"
 #include "passes/specializer/specializer.h"
 
 namespace recfuse {

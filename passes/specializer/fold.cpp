@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "passes/analysis/aliases.h"
-#include "passes/analysis/effects.h"
+#include "passes/rules/effects.h"
 #include "passes/specializer/specializer.h"
 
 namespace recfuse {

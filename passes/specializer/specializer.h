@@ -9,8 +9,8 @@
 #pragma once
 
 #include "passes/analysis/facts.h"
-#include "passes/module_state.h"
-#include "passes/remarks.h"
+#include "passes/analysis/module_state.h"
+#include "passes/ir/remarks.h"
 #include "passes/specializer/heap.h"
 
 namespace recfuse {

@@ -24,52 +24,74 @@ class Fault(NamedTuple):
 
 FAULTS = [
     Fault(
-        "passes/drop_profiler_ranges.cpp", "return {end, node};", "return {end, node, end->prev()};"
+        "passes/cleanup/drop_profiler_ranges.cpp",
+        "return {end, node};",
+        "return {end, node, end->prev()};",
     ),
     Fault("passes/specializer/merge.cpp", "pairingHolds_ = false;", "pairingHolds_ = true;"),
     Fault("passes/specializer/arguments.cpp", "setField(real, slot, item);", ""),
     Fault("passes/pipeline.cpp", "state.distrust(*tensor);", "(void)0;"),
-    Fault("passes/remove_dead_code.cpp", "facts.cannotRaise(node)", "(&facts != nullptr)"),
+    Fault("passes/cleanup/remove_dead_code.cpp", "facts.cannotRaise(node)", "(&facts != nullptr)"),
     Fault(
-        "passes/merge_duplicates.cpp",
+        "passes/cleanup/merge_duplicates.cpp",
         "aliases_.isUnchangedBetween(input, found->second, node)",
         "input != nullptr",
     ),
-    Fault("passes/hoist_invariants.cpp", "context.facts.cannotRaise(node)", "true"),
+    Fault("passes/cleanup/hoist_invariants.cpp", "context.facts.cannotRaise(node)", "true"),
     Fault(
-        "passes/expose_lookups.cpp",
+        "passes/fusions/lookup/expose_lookups.cpp",
         "{-1, std::ssize(pieces), first->first}",
         "{-1, first->first, std::ssize(pieces)}",
     ),
-    Fault("passes/fuse_regroup.cpp", "regrouping.cast = dtype;", "regrouping.cast = std::nullopt;"),
-    Fault("passes/cache_keyed_regroup.cpp", "planner->input(3)", "planner->input(1)"),
-    Fault("passes/fuse_ranges.cpp", "maxLength = clip->input(1);", ""),
     Fault(
-        "passes/fuse_jagged_permute.cpp",
+        "passes/fusions/regroup/fuse_regroup.cpp",
+        "regrouping.cast = dtype;",
+        "regrouping.cast = std::nullopt;",
+    ),
+    Fault(
+        "passes/fusions/regroup/cache_keyed_regroup.cpp", "planner->input(3)", "planner->input(1)"
+    ),
+    Fault("passes/fusions/jagged/fuse_ranges.cpp", "maxLength = clip->input(1);", ""),
+    Fault(
+        "passes/fusions/jagged/fuse_jagged_permute.cpp",
         "plan_.offsets = scan->spec;",
         "plan_.offsets = ScanSpec{scan->spec.kind};",
     ),
     Fault(
-        "passes/fuse_offsets.cpp", "OffsetsPlan{{match->spec}}", "OffsetsPlan{{{match->spec.kind}}}"
+        "passes/fusions/offsets/fuse_offsets.cpp",
+        "OffsetsPlan{{match->spec}}",
+        "OffsetsPlan{{{match->spec.kind}}}",
     ),
-    Fault("passes/fuse_lookups.cpp", "!context_.aliases.canMove(lookup, anchor_)", "false"),
     Fault(
-        "passes/group_offsets.cpp",
+        "passes/fusions/lookup/fuse_lookups.cpp",
+        "!context_.aliases.canMove(lookup, anchor_)",
+        "false",
+    ),
+    Fault(
+        "passes/fusions/offsets/group_offsets.cpp",
         "context.aliases.canMove(scan, members[0])",
         "scan->owningBlock() == members[0]->owningBlock()",
     ),
-    Fault("passes/gather_dict_reads.cpp", "context.aliases.canMove(read, list)", "true"),
-    Fault("passes/wrap_method_calls.cpp", "    call->destroy();", ""),
+    Fault(
+        "passes/fusions/request/gather_dict_reads.cpp",
+        "context.aliases.canMove(read, list)",
+        "true",
+    ),
+    Fault("passes/fusions/request/wrap_method_calls.cpp", "    call->destroy();", ""),
     # The guard: presence, text, dtype, sizes, and its twin in stock ops.
     Fault(
-        "ops/request_probe.cpp",
+        "ops/request/request_probe.cpp",
         "found.has_value() == (part.presence == Presence::Absent)",
         "!found && part.presence != Presence::Absent",
     ),
-    Fault("ops/request_probe.cpp", "value.toStringRef() == *part.text", "true"),
-    Fault("ops/request_probe.cpp", "(part.dtypes & dtypeBit(tensor.scalar_type())) != 0", "true"),
-    Fault("ops/request_probe.cpp", "return conditionsHold(values);", "return true;"),
-    Fault("passes/emit_guard.cpp", "    checkConditions();", ""),
+    Fault("ops/request/request_probe.cpp", "value.toStringRef() == *part.text", "true"),
+    Fault(
+        "ops/request/request_probe.cpp",
+        "(part.dtypes & dtypeBit(tensor.scalar_type())) != 0",
+        "true",
+    ),
+    Fault("ops/request/request_probe.cpp", "return conditionsHold(values);", "return true;"),
+    Fault("passes/module/emit_guard.cpp", "    checkConditions();", ""),
 ]
 
 

@@ -4,8 +4,8 @@
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
 
+#include "ops/core/dispatcher.h"
 #include "ops/cpu/simd.h"
-#include "ops/dispatcher.h"
 #include "test/ops/simulated_grid.h"
 
 namespace recfuse::cpu {

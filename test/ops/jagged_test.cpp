@@ -1,5 +1,5 @@
-#include "ops/jagged_plan.h"
-#include "ops/ranges.h"
+#include "ops/jagged/jagged_plan.h"
+#include "ops/jagged/ranges.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {

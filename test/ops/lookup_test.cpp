@@ -1,4 +1,4 @@
-#include "ops/lookup_plan.h"
+#include "ops/lookup/lookup_plan.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {

@@ -1,4 +1,4 @@
-#include "ops/scan_plan.h"
+#include "ops/offsets/scan_plan.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {

@@ -2,9 +2,9 @@
 // build is what checks the second half.
 #include <random>
 
-#include "ops/jagged_plan.h"
-#include "ops/lookup_plan.h"
-#include "ops/request_probe.h"
+#include "ops/jagged/jagged_plan.h"
+#include "ops/lookup/lookup_plan.h"
+#include "ops/request/request_probe.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {

@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "ops/column_plan.h"
+#include "ops/regroup/column_plan.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {

@@ -6,7 +6,7 @@
 #include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/jit/runtime/static/ops.h>
 
-#include "passes/ir.h"
+#include "passes/ir/graph.h"
 #include "tools/inspect/timing.h"
 
 namespace recfuse {

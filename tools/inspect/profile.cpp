@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "passes/module_state.h"
-#include "passes/remarks.h"
+#include "passes/analysis/module_state.h"
+#include "passes/ir/remarks.h"
 #include "runtime/model_file.h"
 #include "runtime/requests.h"
 #include "tools/inspect/op_times.h"

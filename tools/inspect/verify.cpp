@@ -8,7 +8,7 @@
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/custom_class.h>
 
-#include "passes/state_copier.h"
+#include "passes/module/state_copier.h"
 #include "runtime/model_file.h"
 #include "runtime/requests.h"
 

@@ -3,7 +3,7 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
-#include "passes/state_copier.h"
+#include "passes/module/state_copier.h"
 #include "runtime/model_file.h"
 #include "runtime/requests.h"
 #include "tools/inspect/profile.h"

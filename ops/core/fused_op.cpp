@@ -1,0 +1,62 @@
+#include "ops/core/fused_op.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/empty.h>
+#include <sys/mman.h>
+
+namespace recfuse {
+namespace {
+
+// malloc often maps a block this large afresh, and faulting its pages in one by one takes
+// several times as long as filling them.
+at::Tensor emptyOnCpu(c10::IntArrayRef sizes, c10::ScalarType dtype) {
+  constexpr size_t kFreshlyMapped = size_t{8} << 20;
+  constexpr size_t kHugePage = size_t{2} << 20;
+  at::Tensor tensor = at::detail::empty_cpu(sizes, dtype);
+  void* start = tensor.mutable_data_ptr();
+  size_t bytes = tensor.nbytes();
+  if (bytes >= kFreshlyMapped && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  return tensor;
+}
+
+}  // namespace
+
+const at::Tensor& Outputs::make(size_t slot, c10::IntArrayRef sizes, c10::ScalarType dtype,
+                                c10::Device device) {
+  c10::IValue& value = slots_[slot];
+  if (!value.isTensor()) {
+    value = device.is_cpu() ? emptyOnCpu(sizes, dtype)
+                            : at::empty(sizes, at::dtype(dtype).device(device));
+    return value.toTensor();
+  }
+  // The planner and its cached lists point at this TensorImpl, so even a new dtype is set in place.
+  c10::TensorImpl& impl = *value.toTensor().unsafeGetTensorImpl();
+  if (impl.dtype() != dtype) {
+    impl.set_storage_and_dtype(impl.storage(), c10::scalarTypeToTypeMeta(dtype));
+  }
+  impl.set_sizes_contiguous(sizes);
+  const size_t bytes = static_cast<size_t>(impl.numel()) * impl.itemsize();
+  if (bytes > impl.storage().nbytes()) {
+    at::native::resize_bytes_cpu(impl.storage().unsafeGetStorageImpl(), bytes);
+  }
+  return value.toTensor();
+}
+
+void Outputs::adopt(size_t slot, const at::Tensor& result) {
+  if (slots_[slot].isTensor()) {
+    make(slot, result.sizes(), result.scalar_type(), result.device()).copy_(result);
+  } else {
+    slots_[slot] = result;
+  }
+}
+
+void FusedKernel::run(const Arguments& arguments, Outputs& outputs) const {
+  if (runFast(arguments, outputs)) return;
+  const std::vector<at::Tensor> results = runReference(arguments);
+  for (size_t i = 0; i < results.size(); ++i) outputs.adopt(i, results[i]);
+}
+
+}  // namespace recfuse

@@ -1,0 +1,91 @@
+// What every fused op is made of. One FusedKernel serves the op's three forms:
+//   recfuse::NAME(str plan, ...) -> Tensor[]        in the dispatcher
+//   recfuse::NAME_3(str plan, ...) -> three Tensors  in graphs, where the plan is parsed once
+//   the Static Runtime out variant of the latter
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ops/core/plan_text.h"
+#include "ops/core/tensors.h"
+
+namespace recfuse {
+
+// Static Runtime plans Tensor outputs but no list, so each count of outputs has a name of its own.
+inline constexpr size_t kMaxFixedOutputs = 64;
+
+inline std::string fixedOpName(std::string_view family, size_t outputs) {
+  return "recfuse::" + std::string(family) + "_" + std::to_string(outputs);
+}
+
+// The arguments after the plan.
+class Arguments {
+ public:
+  void add(const c10::IValue& value) { values_.push_back(&value); }
+  const c10::IValue& operator[](size_t i) const { return *values_[i]; }
+
+ private:
+  c10::SmallVector<const c10::IValue*, 6> values_;
+};
+
+// The slots that results go to. A slot that holds a tensor belongs to the memory planner, and is
+// filled in place.
+class Outputs {
+ public:
+  explicit Outputs(c10::IValue* slots) : slots_(slots) {}
+
+  // A contiguous tensor with unspecified contents.
+  const at::Tensor& make(size_t slot, c10::IntArrayRef sizes, c10::ScalarType dtype,
+                         c10::Device device);
+  // `result` must not share memory with an input.
+  void adopt(size_t slot, const at::Tensor& result);
+
+ private:
+  c10::IValue* slots_;
+};
+
+// Immutable once built, and shared by all threads.
+class FusedKernel {
+ public:
+  virtual ~FusedKernel() = default;
+  virtual size_t outputCount() const = 0;
+  // Returns false for arguments that the kernels do not cover.
+  virtual bool runFast(const Arguments& arguments, Outputs& outputs) const = 0;
+  // The op's meaning, in ATen calls. It takes the rest: odd ranks and dtypes, and gradients.
+  virtual std::vector<at::Tensor> runReference(const Arguments& arguments) const = 0;
+  // Empty tensors of the results' sizes, which may be symbolic.
+  virtual std::vector<at::Tensor> runMeta(const Arguments& arguments) const {
+    return runReference(arguments);
+  }
+
+  void run(const Arguments& arguments, Outputs& outputs) const;
+};
+
+struct OpFamily {
+  const char* name;
+  const char* parameters;  // after the plan
+  size_t maxOutputs;
+  std::shared_ptr<const FusedKernel> (*parse)(std::string_view plan);
+};
+
+template <class Kernel, class Plan>
+std::shared_ptr<const FusedKernel> parseKernel(std::string_view plan) {
+  return std::make_shared<Kernel>(decodePlan<Plan>(plan));
+}
+
+extern const OpFamily kGatherRanges;
+extern const OpFamily kOffsets;
+extern const OpFamily kPermuteJagged;
+extern const OpFamily kPooledLookup;
+extern const OpFamily kRegroup;
+
+inline auto opFamilies() {
+  return std::array{&kGatherRanges, &kOffsets, &kPermuteJagged, &kPooledLookup, &kRegroup};
+}
+
+}  // namespace recfuse

@@ -1,0 +1,263 @@
+// Reorders the keys of a jagged tensor: its lengths, values, weights and the offsets that follow.
+#include <ATen/ops/arange.h>
+
+#include "ops/cpu/parallel.h"
+#include "ops/cpu/simd.h"
+#include "ops/cuda/grid.h"
+#include "ops/jagged/jagged_plan.h"
+#include "ops/jagged/joined_tensor.h"
+#include "ops/offsets/offsets.h"
+
+namespace recfuse {
+namespace {
+
+constexpr const char* kJaggedOp = "recfuse::permute_jagged: ";
+
+struct JaggedCall {
+  const at::Tensor& order;
+  TensorSpan lengths;
+  TensorSpan values;
+  TensorSpan weights;
+  std::optional<int64_t> size;
+};
+
+// Where each key starts, with an entry for the end.
+using Starts = std::vector<int64_t>;
+
+Starts permutedStarts(const Starts& starts, c10::ArrayRef<int32_t> order) {
+  Starts permuted{0};
+  permuted.reserve(order.size() + 1);
+  for (const int32_t key : order) {
+    TORCH_CHECK(key >= 0 && key < std::ssize(starts) - 1, kJaggedOp, "the order names key ", key,
+                ", but there are ", starts.size() - 1);
+    permuted.push_back(permuted.back() + starts[key + 1] - starts[key]);
+  }
+  return permuted;
+}
+
+void copyKeys(const JoinedTensor& from, const Starts& starts, c10::ArrayRef<int32_t> order,
+              const Starts& permuted, const at::Tensor& to) {
+  for (const int32_t key : order) {
+    TORCH_CHECK(starts[key + 1] <= from.size() || starts[key] == starts[key + 1], kJaggedOp,
+                "the lengths up to key ", key, " sum to ", starts[key + 1], ", but there are only ",
+                from.size(), " values or weights");
+  }
+  char* data = bytesOf(to);
+  const int64_t elementSize = to.element_size();
+  const int64_t bytes = permuted.back() * elementSize;
+  cpu::parallelOver(std::ssize(order), bytes, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end;) {
+      const int64_t first = i++;
+      while (i < end && order[i] == order[i - 1] + 1) ++i;
+      from.copyRange(starts[order[first]], starts[order[i - 1] + 1],
+                     data + permuted[first] * elementSize);
+    }
+  });
+  std::fill(data + bytes, data + to.nbytes(), char{0});
+}
+
+class JaggedKernel final : public FusedKernel {
+ public:
+  explicit JaggedKernel(JaggedPlan plan) : plan_(plan) {}
+
+  size_t outputCount() const override { return plan_.outputCount(); }
+
+  bool runFast(const Arguments& arguments, Outputs& outputs) const override {
+    JaggedCall call = callOf(arguments);
+    const c10::Device device = call.order.device();
+    const cuda::Grid* grid = isPlain(call.order, device) ? cuda::gridFor(device) : nullptr;
+    const JoinedTensor values(call.values, grid != nullptr);
+    std::optional<JoinedTensor> weights;
+    if (plan_.weighted) weights.emplace(call.weights, grid != nullptr);
+    const at::Tensor lengths = join(call.lengths).contiguous();
+    check(call, lengths, values.model(), weights ? &weights->model() : nullptr);
+    if (!isPlain(call.order, device) || !isPlain(values.model(), device) ||
+        (weights && !isPlain(weights->model(), device))) {
+      return false;
+    }
+    if (plan_.sizeIsInputSize) call.size = values.size();
+    const JoinedTensor* streams[] = {&values, weights ? &*weights : nullptr};
+    const at::Tensor permuted = grid != nullptr ? runOnGrid(*grid, call, lengths, streams, outputs)
+                                                : runOnCpu(call, lengths, streams, outputs);
+    if (plan_.offsets) scanInto(*plan_.offsets, permuted, outputs, outputCount() - 1);
+    return true;
+  }
+
+  // Integers have no gradient, so the kernels can find where each value comes from.
+  std::vector<at::Tensor> runReference(const Arguments& arguments) const override {
+    const JaggedCall call = callOf(arguments);
+    const at::Tensor values = join(call.values).flatten();
+    TORCH_CHECK(isPlain(call.order, values.device()), kJaggedOp, "unsupported kind of tensor");
+    JaggedPlan plain = plan_;
+    plain.weighted = false;
+    const c10::IValue positions(
+        std::vector{at::arange(1, values.numel() + 1, call.order.options().dtype(c10::kLong))});
+    const c10::IValue none(std::vector<at::Tensor>{});
+    Arguments substituted;
+    for (const auto* value : {&arguments[0], &arguments[1], &positions, &none, &arguments[4]}) {
+      substituted.add(*value);
+    }
+    std::vector<c10::IValue> slots(plain.outputCount());
+    Outputs outputs(slots.data());
+    JaggedKernel(plain).runFast(substituted, outputs);
+    const auto pick = [&](const at::Tensor& from) {
+      return at::cat({from.new_zeros({1}), from}).index_select(0, slots[1].toTensor());
+    };
+    std::vector<at::Tensor> results{slots[0].toTensor(), pick(values)};
+    if (plan_.weighted) results.push_back(pick(join(call.weights).flatten()));
+    if (plan_.offsets) results.push_back(slots.back().toTensor());
+    return results;
+  }
+
+  std::vector<at::Tensor> runMeta(const Arguments& arguments) const override {
+    const JaggedCall call = callOf(arguments);
+    TORCH_CHECK(call.size || plan_.sizeIsInputSize, kJaggedOp,
+                "the size of the result depends on data that meta tensors lack");
+    const at::Tensor lengths = join(call.lengths);
+    const at::Tensor values = join(call.values);
+    const int64_t size = plan_.sizeIsInputSize ? values.numel() : call.size.value_or(0);
+    std::vector<at::Tensor> results{lengths.new_empty(lengthsShape(call, batchOf(lengths))),
+                                    values.new_empty({size})};
+    if (plan_.weighted) results.push_back(join(call.weights).new_empty({size}));
+    if (plan_.offsets) results.push_back(scanReference(*plan_.offsets, results[0]));
+    return results;
+  }
+
+ private:
+  using Streams = const JoinedTensor* [2];
+
+  JaggedCall callOf(const Arguments& arguments) const {
+    JaggedCall call{arguments[0].toTensor(), TensorSpan(arguments[1]), TensorSpan(arguments[2]),
+                    TensorSpan(arguments[3]), arguments[4].toOptional<int64_t>()};
+    TORCH_CHECK(
+        !call.lengths.empty() && !call.values.empty() && call.weights.empty() != plan_.weighted,
+        kJaggedOp, "the arguments do not fit the plan");
+    return call;
+  }
+
+  // The dtypes are those that FBGEMM takes.
+  void check(const JaggedCall& call, const at::Tensor& lengths, const at::Tensor& values,
+             const at::Tensor* weights) const {
+    TORCH_CHECK(call.order.scalar_type() == c10::kInt, kJaggedOp, "the order must be int32");
+    TORCH_CHECK(isIndexType(lengths.scalar_type()), kJaggedOp,
+                "the lengths must be int32 or int64");
+    TORCH_CHECK(numberOf(values.scalar_type()) != Number::Other, kJaggedOp,
+                "cannot move values of dtype ", values.dtype());
+    const c10::Device device = call.order.device();
+    TORCH_CHECK(lengths.device() == device && values.device() == device &&
+                    (weights == nullptr || weights->device() == device),
+                kJaggedOp, "the tensors must be on one device");
+    if (weights == nullptr) return;
+    const c10::ScalarType dtype = weights->scalar_type();
+    const bool byRows = plan_.layout != JaggedLayout::Segments;
+    TORCH_CHECK(dtype == c10::kFloat || dtype == c10::kDouble || (dtype == c10::kHalf && byRows),
+                kJaggedOp, "cannot move weights of dtype ", dtype);
+  }
+
+  struct Batch {
+    int64_t keys;
+    int64_t size;
+  };
+
+  Batch batchOf(const at::Tensor& lengths) const {
+    if (plan_.layout == JaggedLayout::Rows) {
+      TORCH_CHECK(lengths.dim() == 2, kJaggedOp, "the lengths must be 2-D, not ", lengths.sizes());
+      return {lengths.size(0), lengths.size(1)};
+    }
+    if (plan_.layout != JaggedLayout::Keyed) return {lengths.numel(), 1};
+    TORCH_CHECK(lengths.numel() % plan_.keys == 0, kJaggedOp, lengths.numel(),
+                " lengths do not divide among ", plan_.keys, " keys");
+    return {plan_.keys, lengths.numel() / plan_.keys};
+  }
+
+  c10::DimVector lengthsShape(const JaggedCall& call, Batch batch) const {
+    if (plan_.flatLengths || plan_.layout == JaggedLayout::Segments)
+      return {call.order.numel() * batch.size};
+    return {call.order.numel(), batch.size};
+  }
+
+  static int64_t resultSize(std::optional<int64_t> hint, int64_t total) {
+    TORCH_CHECK(total >= 0 && hint.value_or(total) >= total, kJaggedOp, "the lengths sum to ",
+                total, ", which does not fit the size hint of ", hint.value_or(0));
+    return hint.value_or(total);
+  }
+
+  at::Tensor runOnCpu(const JaggedCall& call, const at::Tensor& lengths, const Streams& streams,
+                      Outputs& outputs) const {
+    const at::Tensor orderTensor = call.order.contiguous();
+    const c10::ArrayRef order(orderTensor.const_data_ptr<int32_t>(),
+                              static_cast<size_t>(orderTensor.numel()));
+    const Batch batch = batchOf(lengths);
+    Starts keyStarts(static_cast<size_t>(batch.keys) + 1);
+    for (int64_t key = 1; key <= batch.keys; ++key) keyStarts[key] = key * batch.size;
+    Starts valueStarts(keyStarts.size());
+    const auto sumLengths = cpu::simd().sumLengths;
+    const Integers items = integersOf(lengths);
+    for (size_t key = 0; key + 1 < keyStarts.size(); ++key) {
+      const int64_t sum = sumLengths(advance(items, keyStarts[key]), batch.size);
+      TORCH_CHECK(sum >= 0, kJaggedOp, "key ", key, " has a negative or absurd length");
+      valueStarts[key + 1] = valueStarts[key] + sum;
+    }
+    const Starts newKeyStarts = permutedStarts(keyStarts, order);
+    const Starts newValueStarts = permutedStarts(valueStarts, order);
+    const int64_t size = resultSize(call.size, newValueStarts.back());
+
+    const at::Tensor& permuted =
+        outputs.make(0, lengthsShape(call, batch), lengths.scalar_type(), c10::kCPU);
+    copyKeys(JoinedTensor(lengths), keyStarts, order, newKeyStarts, permuted);
+    for (size_t i = 0; i < 2 && streams[i] != nullptr; ++i) {
+      const c10::ScalarType dtype = streams[i]->model().scalar_type();
+      copyKeys(*streams[i], valueStarts, order, newValueStarts,
+               outputs.make(i + 1, {size}, dtype, c10::kCPU));
+    }
+    return permuted;
+  }
+
+  at::Tensor runOnGrid(const cuda::Grid& grid, const JaggedCall& call, const at::Tensor& lengths,
+                       const Streams& streams, Outputs& outputs) const {
+    const c10::Device device = lengths.device();
+    const at::Tensor order = call.order.contiguous();
+    const auto streamOf = [](const at::Tensor& from, const at::Tensor& to) {
+      return cuda::GatherKernel::Stream{bytesOf(from), bytesOf(to),
+                                        static_cast<int32_t>(to.element_size())};
+    };
+    const Batch batch = batchOf(lengths);
+    cuda::GatherKernel kernel{.order = order.const_data_ptr<int32_t>(),
+                              .inputStep = batch.size,
+                              .outputStep = batch.size,
+                              .inputSegments = batch.keys,
+                              .outputSegments = order.numel(),
+                              .inputSize = lengths.numel()};
+    const at::Tensor& permuted =
+        outputs.make(0, lengthsShape(call, batch), lengths.scalar_type(), device);
+    kernel.streams[0] = streamOf(lengths, permuted);
+    kernel.outputSize = permuted.numel();
+    grid.launch(device, kernel);
+
+    const at::Tensor starts = flatOffsets(lengths);
+    const at::Tensor newStarts = flatOffsets(permuted);
+    kernel.inputStarts = integersOf(starts);
+    kernel.outputStarts = integersOf(newStarts);
+    kernel.inputSize = std::min(streams[0]->size(), streams[plan_.weighted ? 1 : 0]->size());
+    kernel.outputSize =
+        call.size ? resultSize(call.size, 0) : resultSize({}, newStarts[-1].item<int64_t>());
+    for (size_t i = 0; i < 2 && streams[i] != nullptr; ++i) {
+      const at::Tensor& from = streams[i]->model();
+      kernel.streams[i] =
+          streamOf(from, outputs.make(i + 1, {kernel.outputSize}, from.scalar_type(), device));
+    }
+    grid.launch(device, kernel);
+    return permuted;
+  }
+
+  JaggedPlan plan_;
+};
+
+}  // namespace
+
+const OpFamily kPermuteJagged{"permute_jagged",
+                              "Tensor order, Tensor[] lengths, Tensor[] values, Tensor[] weights, "
+                              "int? size=None",
+                              4, parseKernel<JaggedKernel, JaggedPlan>};
+
+}  // namespace recfuse

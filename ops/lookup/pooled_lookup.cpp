@@ -1,0 +1,220 @@
+// Pools many features straight into their final columns.
+#include <algorithm>
+#include <atomic>
+
+#include "ops/cpu/parallel.h"
+#include "ops/cpu/simd.h"
+#include "ops/lookup/lookup_bags.h"
+#include "ops/lookup/lookup_reference.h"
+#include "ops/regroup/regroup.h"
+
+namespace recfuse {
+namespace {
+
+void launchPools(const cuda::Grid& grid, const std::vector<PoolJob>& jobs, c10::Device device) {
+  cuda::PoolKernel kernel{};
+  for (const PoolJob& job : jobs) {
+    if (kernel.jobCount == cuda::PoolKernel::kMaxJobs) {
+      grid.launch(device, kernel);
+      kernel.jobCount = 0;
+    }
+    kernel.firstItems[kernel.jobCount + 1] = kernel.workItems() + job.bags * job.width;
+    kernel.jobs[kernel.jobCount++] = job;
+  }
+  grid.launch(device, kernel);
+}
+
+bool idsAreInTable(const PoolJob& job) {
+  return withTyped(job.ids, [&](const auto* ids) {
+    for (int64_t i = 0; i < job.idCount; ++i) {
+      if (ids[i * job.idStep] < 0 || ids[i * job.idStep] >= job.tableRows) return false;
+    }
+    return true;
+  });
+}
+
+// Takes the first `bags` of a job, which has more.
+PoolJob cutOff(PoolJob& job, int64_t bags) {
+  PoolJob front = job;
+  front.bags = bags;
+  job.bags -= bags;
+  job.output.data += bags * job.output.rowStride;
+  if (job.boundsKind != Bounds::OnePerBag) job.bounds = advance(job.bounds, bags);
+  if (job.boundsKind == Bounds::Starts) {
+    front.idCount = withTyped(job.bounds, [](const auto* starts) { return int64_t{starts[0]}; });
+    return front;
+  }
+  front.idCount =
+      job.boundsKind == Bounds::Lengths ? cpu::simd().sumLengths(front.bounds, bags) : bags;
+  job.idCount -= front.idCount;
+  job.ids = advance(job.ids, front.idCount * job.idStep);
+  if (job.weights != nullptr) job.weights += front.idCount * job.table.elementSize;
+  return front;
+}
+
+std::vector<PoolJob> cutEach(const std::vector<PoolJob>& jobs, int64_t pieces) {
+  std::vector<PoolJob> cut;
+  for (PoolJob job : jobs) {
+    const int64_t bags = (job.bags + pieces - 1) / pieces;
+    while (job.output.data != nullptr && job.bags > bags) cut.push_back(cutOff(job, bags));
+    cut.push_back(job);
+  }
+  return cut;
+}
+
+bool poolOnCpu(std::vector<PoolJob> jobs) {
+  int64_t bytes = 0;
+  for (const PoolJob& job : jobs) bytes += (job.idCount + job.bags) * job.width * 4;
+  // A few features cannot be shared out evenly.
+  constexpr int64_t kJobsPerThread = 4;
+  const int64_t threads = cpu::threadsFor(bytes);
+  if (threads > 1 && std::ssize(jobs) < threads * kJobsPerThread) jobs = cutEach(jobs, threads);
+  const auto pool = cpu::simd().pool;
+  std::atomic<bool> valid = true;
+  // A feature at a time, so that its table stays in the cache.
+  cpu::parallelOver(std::ssize(jobs), bytes, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const PoolJob& job = jobs[static_cast<size_t>(i)];
+      if (!(job.output.data != nullptr ? pool(job) : idsAreInTable(job))) valid = false;
+    }
+  });
+  return valid;
+}
+
+class LookupKernel final : public FusedKernel {
+ public:
+  explicit LookupKernel(LookupPlan plan)
+      : plan_(std::move(plan)),
+        widths_(outputWidths(plan_.columns)),
+        copier_(plan_.columns, plan_.features.size()) {
+    size_t keys = 0;
+    for (const BagSource& source : plan_.bags) {
+      firstKeys_.push_back(keys);
+      keys += std::max<size_t>(source.packedKeys, 1);
+      bagInputs_ += source.inputCount();
+    }
+    placeFeatures();
+  }
+
+  size_t outputCount() const override { return widths_.size(); }
+
+  // Bad ids and irregular lengths go to the reference too, which raises the error.
+  bool runFast(const Arguments& arguments, Outputs& outputs) const override {
+    const TensorSpan tables(arguments[0]);
+    TensorSpan inputs(arguments[1]);
+    if (inputs.size() < bagInputs_ || inputs.size() - bagInputs_ != denseInputs_) return false;
+    const c10::Device device = inputs[0].device();
+    if (!isPlain(inputs[0], device)) return false;
+    const cuda::Grid* grid = cuda::gridFor(device);
+    BagReader bags(device, grid, plan_.features.size());
+    for (const BagSource& source : plan_.bags) {
+      if (!bags.read(source, inputs)) return false;
+      inputs = inputs.from(source.inputCount());
+    }
+    SourceSurvey survey(plan_.columns, arguments[2], device);
+    for (const LookupFeature& feature : plan_.features) {
+      if (feature.table >= tables.size()) return false;
+      const at::Tensor& table = tables[feature.table];
+      const BagReader::Key& key = keyOf(feature, bags);
+      if (!isPlain(table, device) || table.dim() != 2 || table.stride(1) != 1 ||
+          !isKernelFloat(table.scalar_type()) ||
+          (feature.weighted && key.weightsType != table.scalar_type()) ||
+          !survey.add(key.bags, table.size(1), table.scalar_type())) {
+        return false;
+      }
+    }
+    if (!survey.addInputs(inputs) || !bags.finish()) return false;
+    const std::optional<Matrices> results = survey.makeOutputs(widths_, outputs);
+    if (!results) return false;
+    if (survey.rows() == 0) return true;
+    copier_.copy(survey.inputs(), *results, survey.rows(), device);
+    std::vector<PoolJob> jobs = jobsFor(tables, bags, *results);
+    if (grid == nullptr) return poolOnCpu(std::move(jobs));
+    launchPools(*grid, jobs, device);
+    return true;
+  }
+
+  std::vector<at::Tensor> runReference(const Arguments& arguments) const override {
+    return runUnfused(arguments, true);
+  }
+
+  std::vector<at::Tensor> runMeta(const Arguments& arguments) const override {
+    return runUnfused(arguments, false);
+  }
+
+ private:
+  // Columns of a feature, and where they go. An unused feature has one with no destination.
+  struct Placement {
+    ColumnRun run;
+    std::optional<size_t> destination;
+    int64_t destinationColumn = 0;
+  };
+
+  void placeFeatures() {
+    const size_t features = plan_.features.size();
+    denseInputs_ = plan_.columns.inputCount() - features;
+    std::vector<bool> used(features);
+    for (size_t destination = 0; destination < widths_.size(); ++destination) {
+      int64_t column = 0;
+      for (const ColumnRun& run : plan_.columns.outputs[destination]) {
+        if (run.source < features) {
+          placements_.push_back({run, destination, column});
+          used[run.source] = true;
+        }
+        column += run.width;
+      }
+    }
+    for (size_t i = 0; i < features; ++i) {
+      if (!used[i])
+        placements_.push_back({{i, 0, std::min<int64_t>(plan_.columns.sources[i].width, 1)}});
+    }
+  }
+
+  const BagReader::Key& keyOf(const LookupFeature& feature, const BagReader& bags) const {
+    return bags.key(firstKeys_[feature.bags] + feature.key);
+  }
+
+  std::vector<PoolJob> jobsFor(TensorSpan tables, const BagReader& bags,
+                               const Matrices& results) const {
+    std::vector<PoolJob> jobs;
+    jobs.reserve(placements_.size());
+    for (const Placement& placement : placements_) {
+      const LookupFeature& feature = plan_.features[placement.run.source];
+      const BagReader::Key& key = keyOf(feature, bags);
+      Matrix table = matrixOf(tables[feature.table]);
+      table.data += placement.run.column * table.elementSize;
+      Matrix output{};
+      if (placement.destination) {
+        output = results[*placement.destination];
+        output.data += placement.destinationColumn * output.elementSize;
+      }
+      jobs.push_back({table, output, key.ids, key.bounds, feature.weighted ? key.weights : nullptr,
+                      tables[feature.table].size(0), key.idStep, key.idCount, key.bags,
+                      static_cast<int32_t>(placement.run.width),
+                      static_cast<int32_t>(placement.run.source), key.boundsKind, feature.mean});
+    }
+    return jobs;
+  }
+
+  std::vector<at::Tensor> runUnfused(const Arguments& arguments, bool withData) const {
+    const auto sources =
+        poolEachFeature(plan_, TensorSpan(arguments[0]), TensorSpan(arguments[1]), withData);
+    return regroupReference(plan_.columns, sources, arguments[2]);
+  }
+
+  LookupPlan plan_;
+  std::vector<int64_t> widths_;
+  ColumnCopier copier_;
+  std::vector<size_t> firstKeys_;
+  std::vector<Placement> placements_;
+  size_t bagInputs_ = 0;
+  size_t denseInputs_ = 0;
+};
+
+}  // namespace
+
+const OpFamily kPooledLookup{"pooled_lookup",
+                             "Tensor[] tables, Tensor[] inputs, int[]? repeats=None",
+                             kMaxFixedOutputs, parseKernel<LookupKernel, LookupPlan>};
+
+}  // namespace recfuse

@@ -1,0 +1,111 @@
+#include "ops/request/request_probe.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/class_type.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace recfuse {
+namespace {
+
+// Wraps on overflow, as TorchScript's integers do.
+int64_t evaluateSum(const LinearSum& sum, const std::vector<int64_t>& measures) {
+  auto total = static_cast<uint64_t>(sum.constant);
+  for (const auto& [measure, coefficient] : sum.terms) {
+    total += static_cast<uint64_t>(measures[measure]) * static_cast<uint64_t>(coefficient);
+  }
+  return static_cast<int64_t>(total);
+}
+
+bool isStrided(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == c10::kStrided && !tensor.is_nested();
+}
+
+}  // namespace
+
+std::optional<c10::IValue> findItem(const c10::IValue& parent, const c10::IValue& key,
+                                    int64_t index) {
+  if (key.isString() && parent.isObject()) {
+    const auto slot = parent.toObjectRef().type()->findAttributeSlot(key.toStringRef());
+    return slot ? std::optional(parent.toObjectRef().getSlot(*slot)) : std::nullopt;
+  }
+  if (key.isString()) {
+    if (!parent.isGenericDict()) return std::nullopt;
+    const auto dict = parent.toGenericDict();
+    const auto found = dict.find(key);
+    return found == dict.end() ? std::nullopt : std::optional(found->value());
+  }
+  c10::ArrayRef<c10::IValue> items;
+  if (parent.isList()) items = parent.toListRef();
+  if (parent.isTuple()) items = parent.toTupleRef().elements().asArrayRef();
+  if (index < 0 || static_cast<size_t>(index) >= items.size()) return std::nullopt;
+  return items[static_cast<size_t>(index)];
+}
+
+std::optional<int64_t> takeMeasure(const c10::IValue& value, Measure::Kind kind,
+                                   int64_t dimension) {
+  if (kind == Measure::Kind::Length) {
+    if (value.isList()) return value.toListRef().size();
+    if (value.isGenericDict()) return value.toGenericDict().size();
+  } else if (kind == Measure::Kind::Scalar) {
+    if (value.isInt()) return value.toInt();
+    if (value.isBool()) return value.toBool() ? 1 : 0;
+  } else if (value.isTensor() && isStrided(value.toTensor())) {
+    const at::Tensor& tensor = value.toTensor();
+    if (kind == Measure::Kind::Rank) return tensor.dim();
+    if (kind == Measure::Kind::Numel) return tensor.numel();
+    if (dimension < tensor.dim()) return tensor.size(dimension);
+  }
+  return std::nullopt;
+}
+
+RequestMatcher::RequestMatcher(RequestPlan plan) : plan_(std::move(plan)) {
+  for (const RequestPart& part : plan_.parts) keys_.emplace_back(part.key);
+}
+
+bool RequestMatcher::matches(c10::Device modelDevice, const c10::IValue& arguments) const {
+  if (plan_.device == DeviceRule::Cpu && !modelDevice.is_cpu()) return false;
+  if (plan_.device == DeviceRule::Cuda && !modelDevice.is_cuda()) return false;
+  std::vector<c10::IValue> values(plan_.parts.size());
+  values[0] = arguments;
+  std::unordered_set<const void*> objects;
+  for (size_t i = 1; i < values.size(); ++i) {
+    const RequestPart& part = plan_.parts[i];
+    auto found = findItem(values[part.parent], keys_[i], part.index);
+    if (found.has_value() == (part.presence == Presence::Absent)) return false;
+    if (!found) continue;
+    if (!partMatches(part, *found, modelDevice)) return false;
+    if (found->isObject() && !objects.insert(found->internalToPointer()).second) return false;
+    values[i] = std::move(*found);
+  }
+  return conditionsHold(values);
+}
+
+bool RequestMatcher::partMatches(const RequestPart& part, const c10::IValue& value,
+                                 c10::Device device) const {
+  if (value.isNone() != (part.presence == Presence::None)) return false;
+  if (part.text) return value.isString() && value.toStringRef() == *part.text;
+  if (!value.isTensor()) return true;
+  const at::Tensor& tensor = value.toTensor();
+  return isStrided(tensor) && (part.dtypes & dtypeBit(tensor.scalar_type())) != 0 &&
+         (!part.contiguous || tensor.is_contiguous()) &&
+         (plan_.device == DeviceRule::Any || tensor.device() == device);
+}
+
+bool RequestMatcher::conditionsHold(const std::vector<c10::IValue>& parts) const {
+  std::vector<int64_t> measures;
+  measures.reserve(plan_.measures.size());
+  for (const Measure& measure : plan_.measures) {
+    const auto value = measure.kind == Measure::Kind::Quotient
+                           ? floorDivide(evaluateSum(measure.dividend, measures), measure.parameter)
+                           : takeMeasure(parts[measure.part], measure.kind, measure.parameter);
+    if (!value) return false;
+    measures.push_back(*value);
+  }
+  return std::ranges::all_of(plan_.conditions, [&](const Condition& condition) {
+    return satisfies(evaluateSum(condition.sum, measures), condition.relation);
+  });
+}
+
+}  // namespace recfuse

@@ -1,0 +1,35 @@
+// Looks into a request. The guard op and the rewriter, which asks the samples, share it.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include "ops/request/request_plan.h"
+
+namespace recfuse {
+
+// The item of a dict under a string `key`, or else of a list or tuple at `index`.
+std::optional<c10::IValue> findItem(const c10::IValue& parent, const c10::IValue& key,
+                                    int64_t index);
+
+// Any measure but a quotient. Empty if `value` has no such measure.
+std::optional<int64_t> takeMeasure(const c10::IValue& value, Measure::Kind kind, int64_t dimension);
+
+// As Python's //, for a positive divisor.
+inline int64_t floorDivide(int64_t dividend, int64_t divisor) {
+  return dividend / divisor - (dividend % divisor < 0 ? 1 : 0);
+}
+
+class RequestMatcher {
+ public:
+  explicit RequestMatcher(RequestPlan plan);
+  bool matches(c10::Device modelDevice, const c10::IValue& arguments) const;
+
+ private:
+  bool partMatches(const RequestPart& part, const c10::IValue& value, c10::Device device) const;
+  bool conditionsHold(const std::vector<c10::IValue>& parts) const;
+
+  RequestPlan plan_;
+  std::vector<c10::IValue> keys_;
+};
+
+}  // namespace recfuse

@@ -1,0 +1,80 @@
+#include "passes/analysis/module_state.h"
+
+#include <ATen/ops/empty.h>
+#include <torch/custom_class.h>
+
+#include "passes/analysis/aliases.h"
+
+namespace recfuse {
+
+bool isTorchBind(const IValue& value) { return torch::isCustomClass(value); }
+
+bool isTorchBind(const TypePtr& type) {
+  const auto known = type->cast<c10::ClassType>();
+  return known && known->name()->prefix().starts_with("__torch__.torch.classes");
+}
+
+void forEachChild(const IValue& value, const std::function<void(const IValue&)>& visit) {
+  if (value.isList()) std::ranges::for_each(value.toListRef(), visit);
+  if (value.isTuple()) std::ranges::for_each(value.toTupleRef().elements(), visit);
+  if (value.isObject() && !isTorchBind(value))
+    std::ranges::for_each(value.toObjectRef().slots(), visit);
+  if (!value.isGenericDict()) return;
+  for (const auto& entry : value.toGenericDict()) visit(entry.value());
+}
+
+const void* ModuleState::identityOf(const IValue& value) {
+  if (value.isTensor()) return storageOf(value.toTensor());
+  return value.isList() || value.isGenericDict() || value.isObject() ? value.internalToPointer()
+                                                                     : nullptr;
+}
+
+void ModuleState::distrust(const IValue& value) {
+  const void* identity = identityOf(value);
+  if (identity == module_._ivalue().get()) {
+    throw Unsupported(
+        "the module passes itself on, as to torch.jit.fork of one of its own methods");
+  }
+  if (identity != nullptr && !distrusted_.insert(identity).second) return;
+  forEachChild(value, [&](const IValue& child) { distrust(child); });
+}
+
+void ModuleState::noteReassigned(const IValue& object, const std::string& name) {
+  reassigned_.emplace(identityOf(object), name);
+  distrust(object.toObjectRef().getAttr(name));
+}
+
+std::string ModuleState::adopt(const IValue& constant) {
+  for (const auto& [name, value] : adopted_) {
+    if (value.isSameIdentity(constant)) return name;
+  }
+  return adopted_.emplace_back("recfuse_state_" + std::to_string(adopted_.size()), constant).first;
+}
+
+void ModuleState::setName(const at::Tensor& tensor, std::string name) {
+  names_.insert({tensor.unsafeGetTensorImpl(), std::move(name)});
+}
+
+std::string ModuleState::nameOfTensor(const at::Tensor& tensor) const {
+  const auto found = names_.find(tensor.unsafeGetTensorImpl());
+  return found == names_.end() ? "" : found->second;
+}
+
+ConstantPool::ConstantPool() : tensors_{at::empty({0})} {}
+
+size_t ConstantPool::indexOf(const at::Tensor& tensor) {
+  const auto [found, added] = indices_.try_emplace(tensor.unsafeGetTensorImpl(), tensors_.size());
+  if (added) tensors_.push_back(tensor);
+  return found->second;
+}
+
+Value* ConstantPool::listIn(Graph& graph) {
+  Node* first = *graph.nodes().begin();
+  if (first->kind() == c10::prim::GetAttr && first->s(c10::attr::name) == kAttribute)
+    return first->output();
+  Value* list = Builder(first).op("prim::GetAttr", graph.inputs()[0], c10::ListType::ofTensors());
+  list->node()->s_(c10::attr::name, kAttribute);
+  return list;
+}
+
+}  // namespace recfuse

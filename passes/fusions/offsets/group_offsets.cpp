@@ -1,0 +1,71 @@
+// Independent scans become one node, at the place of the first: one call, and one launch on a GPU.
+#include <algorithm>
+
+#include "ops/core/fused_op.h"
+#include "ops/offsets/scan_plan.h"
+#include "passes/passes.h"
+#include "passes/rules/effects.h"
+
+namespace recfuse {
+namespace {
+
+// Collects, inputs first, the nodes that must move up for `value` to exist before `place`.
+bool canReach(Value* value, Node* place, const Aliases& aliases, int stepsLeft,
+              std::vector<Node*>& moves) {
+  Node* node = value->node();
+  if (node->kind() == c10::prim::Param || node->isBefore(place)) return true;
+  const bool isPure = node->kind() == c10::prim::Constant ||
+                      (isRepeatable(node) && !nameOf(node).starts_with("recfuse::"));
+  const bool reachable = stepsLeft > 0 && isPure && aliases.canMove(node, place) &&
+                         std::ranges::all_of(node->inputs(), [&](Value* input) {
+                           return canReach(input, place, aliases, stepsLeft - 1, moves);
+                         });
+  if (reachable) moves.push_back(node);
+  return reachable;
+}
+
+Value* lengthsOf(Node* scan) { return scan->input(1)->node()->input(0); }
+
+void merge(const std::vector<Node*>& scans, PassContext& context) {
+  OffsetsPlan plan;
+  std::vector<Value*> lengths;
+  for (Node* scan : scans) {
+    plan.scans.push_back(planOf<OffsetsPlan>(scan).scans[0]);
+    lengths.push_back(lengthsOf(scan));
+  }
+  const Builder here(scans[0]);
+  const auto results =
+      here.fused("offsets", encodePlan(plan), {here.tensors(lengths)}, scans.size());
+  for (size_t i = 0; i < scans.size(); ++i) context.aliases.replace(scans[i]->output(), results[i]);
+  context.remarks.applied(scans[0], "grouped {} scans", scans.size());
+  destroyUnused(scans);
+}
+
+}  // namespace
+
+void groupOffsets(PassContext& context) {
+  constexpr int kMaxSteps = 4;
+  std::vector<std::vector<Node*>> groups;
+  for (Node* scan : allNodes(context.graph.block())) {
+    if (!isOp(scan, "recfuse::offsets_1")) continue;
+    std::vector<Node*> moves;
+    const auto group = std::ranges::find_if(groups, [&](const std::vector<Node*>& members) {
+      moves.clear();
+      return members.size() < kMaxFixedOutputs && context.aliases.canMove(scan, members[0]) &&
+             canReach(lengthsOf(scan), members[0], context.aliases, kMaxSteps, moves);
+    });
+    if (group == groups.end()) {
+      groups.push_back({scan});
+      continue;
+    }
+    for (Node* node : moves) {
+      if (node->isAfter(group->front())) node->moveBefore(group->front());
+    }
+    group->push_back(scan);
+  }
+  for (const std::vector<Node*>& group : groups) {
+    if (group.size() > 1) merge(group, context);
+  }
+}
+
+}  // namespace recfuse

@@ -1,0 +1,52 @@
+#include "passes/ir/remarks.h"
+
+namespace recfuse {
+
+namespace {
+
+// The innermost line that is not torch's own: nobody wants to be shown F.embedding_bag.
+jit::SourceRange authorsRange(const Node& node) {
+  // A loaded model's ranges point into its saved code, which points into the Python source.
+  const auto original = [](const jit::SourceRange& range) {
+    return range.source() ? range.findSourceRangeThatGenerated().value_or(range) : range;
+  };
+  jit::SourceRange range = original(node.sourceRange());
+  const auto stack = node.callstack();
+  auto calls = stack ? (*stack)->vec() : std::vector<jit::InlinedCallStackEntry>();
+  for (; !calls.empty() && range.source() &&
+         range.source()->filename().value_or("").find("/torch/nn/") != std::string::npos;
+       calls.pop_back()) {
+    const jit::SourceRange call = original(std::get<1>(calls.back()));
+    if (call.source() != nullptr && call.source()->size() > 0) range = call;
+  }
+  return range;
+}
+
+}  // namespace
+
+void Remarks::add(const Node* node, bool applied, std::string message) {
+  Remark& remark = remarks_.emplace_back(Remark{pass_, applied, std::move(message)});
+  if (node == nullptr) return;
+  const jit::SourceRange range = authorsRange(*node);
+  const auto& source = range.source();
+  if (source == nullptr || source->size() == 0 || range.start() >= source->size()) return;
+  const size_t line = source->lineno_for_offset(range.start());
+  remark.location = fmt::format("{}:{}", source->filename().value_or("<script>"),
+                                source->lineno_to_source_lineno(line));
+  constexpr size_t kLongestLine = 160;
+  const size_t start = source->offset_for_line(line);
+  const std::string text =
+      source->text_str().substr(start, std::min(kLongestLine, source->size() - start)).str();
+  const size_t first = std::min(text.find_first_not_of(" \t"), text.size());
+  remark.source = text.substr(first, text.find('\n', first) - first);
+}
+
+NodeCounts countNodes(Block* block) {
+  NodeCounts counts;
+  for (const Node* node : allNodes(block)) {
+    if (node->kind() != c10::prim::Constant) ++counts[std::string(nameOf(node))];
+  }
+  return counts;
+}
+
+}  // namespace recfuse

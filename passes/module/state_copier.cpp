@@ -1,0 +1,48 @@
+#include "passes/module/state_copier.h"
+
+#include "passes/analysis/module_state.h"
+
+namespace recfuse {
+
+IValue StateCopier::copy(const IValue& value) {
+  if (!value.isTensor() && !value.isList() && !value.isGenericDict() && !value.isTuple() &&
+      !value.isObject())
+    return value;
+  if ((value.isTensor() || isTorchBind(value)) && isShared_ && isShared_(value)) return value;
+  const void* identity =
+      value.isTensor() ? value.toTensor().unsafeGetTensorImpl() : value.internalToPointer();
+  if (const auto found = copies_.find(identity); found != copies_.end()) return found->second;
+  IValue made = copyAnew(value);
+  return copies_[identity] = std::move(made);
+}
+
+IValue StateCopier::copyAnew(const IValue& value) {
+  if (value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    return tensor.defined() ? tensors_.copy(tensor, tensor.device()) : tensor;
+  }
+  if (isTorchBind(value)) return value.deepcopy();
+  if (value.isTuple()) {
+    const auto elements = c10::fmap(value.toTupleRef().elements().vec(),
+                                    [&](const IValue& element) { return copy(element); });
+    return c10::ivalue::Tuple::createNamed(elements, value.toTupleRef().type());
+  }
+  if (value.isList()) {
+    c10::impl::GenericList list(value.toList().elementType());
+    for (const IValue& item : value.toListRef()) list.push_back(copy(item));
+    return list;
+  }
+  if (value.isGenericDict()) {
+    auto dict = value.toGenericDict().copy();
+    for (const auto& entry : dict) entry.setValue(copy(entry.value()));
+    return dict;
+  }
+  const auto object = value.toObject()->copy();
+  for (size_t slot = 0; slot < object->slots().size(); ++slot)
+    object->setSlot(slot, copy(object->getSlot(slot)));
+  if (object->type()->is_module() && object->type()->hasAttribute("training"))
+    object->setAttr("training", false);
+  return object;
+}
+
+}  // namespace recfuse

@@ -1,41 +1,35 @@
+# A file's name says how it is built, so a new op needs no line here.
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+file(GLOB simd_sources CONFIGURE_DEPENDS */*_simd.cpp)
+file(GLOB plans CONFIGURE_DEPENDS */*_plan.cpp)
+list(APPEND plans core/plan_text.cpp offsets/scan_reference.cpp request/request_probe.cpp)
+list(TRANSFORM plans PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/" REGEX "^[^/]")
+list(REMOVE_ITEM sources ${simd_sources} ${plans})
+list(FILTER sources EXCLUDE REGEX "/(fb_ops|device_grid)\\.cpp$")
+
 # These hold no state, so each library links its own copy.
-recfuse_objects(recfuse_plans regroup/column_plan.cpp lookup/lookup_plan.cpp core/plan_text.cpp request/request_plan.cpp
-                request/request_probe.cpp offsets/scan_reference.cpp)
+recfuse_objects(recfuse_plans ${plans})
+recfuse_objects(recfuse_ops ${sources})
 
-recfuse_objects(
-  recfuse_ops
-  regroup/column_copier.cpp
-  cpu/simd.cpp
-  cuda/grid.cpp
-  core/dispatcher.cpp
-  core/fused_op.cpp
-  jagged/gather_ranges.cpp
-  core/graph_ops.cpp
-  lookup/lookup_bags.cpp
-  lookup/lookup_reference.cpp
-  offsets/offsets.cpp
-  jagged/permute_jagged.cpp
-  lookup/pooled_lookup.cpp
-  regroup/regroup.cpp
-  regroup/regroup_gradient.cpp)
-
-# The SIMD source, compiled as `table` with vectors of `bytes`.
-function(recfuse_simd name table bytes)
-  add_library(recfuse_${name} OBJECT "${PROJECT_SOURCE_DIR}/ops/cpu/simd_kernels.cpp")
-  set_target_properties(recfuse_${name} PROPERTIES UNITY_BUILD OFF)
-  target_link_libraries(recfuse_${name} PRIVATE recfuse_options)
-  target_compile_definitions(
-    recfuse_${name} PRIVATE RECFUSE_SIMD_NAME="${name}" RECFUSE_SIMD_TABLE=${table}
-                            RECFUSE_VECTOR_BYTES=${bytes})
-  target_compile_options(recfuse_${name} PRIVATE $<IF:$<BOOL:${RECFUSE_SANITIZE}>,-Og,-O3> -Wno-psabi ${ARGN})
+# The SIMD sources, compiled into the namespace `set` with vectors of `bytes`. They round where they
+# say so: the compiler may not fuse a product with a sum.
+set_property(GLOBAL PROPERTY RECFUSE_SIMD_SOURCES ${simd_sources})
+function(recfuse_simd set bytes)
+  get_property(sources GLOBAL PROPERTY RECFUSE_SIMD_SOURCES)
+  add_library(recfuse_${set} OBJECT ${sources})
+  set_target_properties(recfuse_${set} PROPERTIES UNITY_BUILD OFF)
+  target_link_libraries(recfuse_${set} PRIVATE recfuse_options)
+  target_compile_definitions(recfuse_${set} PRIVATE RECFUSE_SIMD=${set} RECFUSE_VECTOR_BYTES=${bytes})
+  target_compile_options(recfuse_${set} PRIVATE $<IF:$<BOOL:${RECFUSE_SANITIZE}>,-Og,-O3> -ffp-contract=off
+                                                -Wno-psabi ${ARGN})
 endfunction()
 
-recfuse_simd(portable kPortable 16)
+recfuse_simd(portable 16)
 set(parts recfuse_plans recfuse_ops recfuse_portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
-  recfuse_simd(avx2 kAvx2 32 ${avx2})
-  recfuse_simd(avx512 kAvx512 64 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+  recfuse_simd(avx2 32 ${avx2})
+  recfuse_simd(avx512 64 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   list(APPEND parts recfuse_avx2 recfuse_avx512)
 endif()
 
@@ -65,5 +59,6 @@ else()
 endif()
 set(RECFUSE_OP_OBJECTS ${parts} PARENT_SCOPE)
 
+recfuse_library(serve recfuse ${parts})
 recfuse_objects(recfuse_fb_ops fb/fb_ops.cpp)
 recfuse_library(fb recfuse_fb recfuse_fb_ops recfuse_plans)

@@ -1,6 +1,3 @@
-recfuse_objects(recfuse_out_variants ../ops/core/out_variants.cpp)
-recfuse_library(serve recfuse recfuse_out_variants ${RECFUSE_OP_OBJECTS})
-
 recfuse_objects(recfuse_runtime engine_choice.cpp load_model.cpp op_libraries.cpp predictor.cpp requests.cpp
                 runtime_pool.cpp save_model.cpp)
 recfuse_library(rewrite recfuse_rewrite recfuse_runtime recfuse_passes recfuse_plans ${CMAKE_DL_LIBS})

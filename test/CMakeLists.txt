@@ -1,8 +1,8 @@
 recfuse_dependency(GTest https://github.com/google/googletest/archive/refs/tags/v1.17.0.tar.gz)
 
-recfuse_simd(wide kWide 64)
-recfuse_objects(recfuse_op_cases ops/jagged_test.cpp ops/lookup_test.cpp ops/offsets_test.cpp
-                ops/plan_fuzz_test.cpp ops/regroup_test.cpp)
+recfuse_simd(wide 64 -Og)
+file(GLOB op_cases CONFIGURE_DEPENDS ops/*_test.cpp)
+recfuse_objects(recfuse_op_cases ${op_cases})
 recfuse_objects(recfuse_runtime_cases runtime/predictor_test.cpp)
 
 # The op tests reach into the kernels, and so link their objects instead of the library.

@@ -1,12 +1,10 @@
 recfuse_dependency(CLI11 https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.5.0.tar.gz)
 recfuse_dependency(nlohmann_json https://github.com/nlohmann/json/releases/download/v3.12.0/json.tar.xz)
 
-# The rewriting library exports only its public API, so the tools link the few helpers they share.
 recfuse_objects(recfuse_inspect inspect/html.cpp inspect/json.cpp inspect/op_times.cpp
                 inspect/profile.cpp inspect/timing.cpp inspect/verify.cpp)
 target_link_libraries(recfuse_inspect PUBLIC nlohmann_json::nlohmann_json)
-add_library(recfuse_internals STATIC $<TARGET_OBJECTS:recfuse_passes> $<TARGET_OBJECTS:recfuse_plans>)
-set(shared rewrite recfuse_inspect recfuse_internals)
+set(shared rewrite recfuse_inspect)
 
 recfuse_objects(recfuse_commands cli/command.cpp cli/explain.cpp cli/main.cpp cli/optimize.cpp
                 cli/print_report.cpp cli/profile.cpp cli/verify.cpp)

@@ -53,6 +53,16 @@ void Outputs::adopt(size_t slot, const at::Tensor& result) {
   }
 }
 
+std::vector<at::Tensor> FusedKernel::runToList(const Arguments& arguments) const {
+  c10::SmallVector<c10::IValue, 4> slots(outputCount());
+  Outputs outputs(slots.data());
+  run(arguments, outputs);
+  std::vector<at::Tensor> results;
+  results.reserve(slots.size());
+  for (c10::IValue& slot : slots) results.push_back(std::move(slot).toTensor());
+  return results;
+}
+
 void FusedKernel::run(const Arguments& arguments, Outputs& outputs) const {
   if (runFast(arguments, outputs)) return;
   const std::vector<at::Tensor> results = runReference(arguments);

@@ -1,7 +1,4 @@
-// What every fused op is made of. One FusedKernel serves the op's three forms:
-//   recfuse::NAME(str plan, ...) -> Tensor[]        in the dispatcher
-//   recfuse::NAME_3(str plan, ...) -> three Tensors  in graphs, where the plan is parsed once
-//   the Static Runtime out variant of the latter
+// What every fused op is made of: a kernel, built from a plan.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -26,6 +23,11 @@ inline std::string fixedOpName(std::string_view family, size_t outputs) {
 // The arguments after the plan.
 class Arguments {
  public:
+  Arguments() = default;
+  explicit Arguments(c10::ArrayRef<c10::IValue> values) {
+    for (const c10::IValue& value : values) add(value);
+  }
+
   void add(const c10::IValue& value) { values_.push_back(&value); }
   const c10::IValue& operator[](size_t i) const { return *values_[i]; }
 
@@ -49,6 +51,13 @@ class Outputs {
   c10::IValue* slots_;
 };
 
+// Empty tensors like the results.
+struct Outline {
+  std::vector<at::Tensor> results;
+  // The results whose first size depends on data. It is the same for all, and stands here as 0.
+  std::vector<int64_t> unsized;
+};
+
 // Immutable once built, and shared by all threads.
 class FusedKernel {
  public:
@@ -58,34 +67,11 @@ class FusedKernel {
   virtual bool runFast(const Arguments& arguments, Outputs& outputs) const = 0;
   // The op's meaning, in ATen calls. It takes the rest: odd ranks and dtypes, and gradients.
   virtual std::vector<at::Tensor> runReference(const Arguments& arguments) const = 0;
-  // Empty tensors of the results' sizes, which may be symbolic.
-  virtual std::vector<at::Tensor> runMeta(const Arguments& arguments) const {
-    return runReference(arguments);
-  }
+  // For meta tensors, whose sizes may be symbolic.
+  virtual Outline outline(const Arguments& arguments) const { return {runReference(arguments)}; }
 
+  std::vector<at::Tensor> runToList(const Arguments& arguments) const;
   void run(const Arguments& arguments, Outputs& outputs) const;
 };
-
-struct OpFamily {
-  const char* name;
-  const char* parameters;  // after the plan
-  size_t maxOutputs;
-  std::shared_ptr<const FusedKernel> (*parse)(std::string_view plan);
-};
-
-template <class Kernel, class Plan>
-std::shared_ptr<const FusedKernel> parseKernel(std::string_view plan) {
-  return std::make_shared<Kernel>(decodePlan<Plan>(plan));
-}
-
-extern const OpFamily kGatherRanges;
-extern const OpFamily kOffsets;
-extern const OpFamily kPermuteJagged;
-extern const OpFamily kPooledLookup;
-extern const OpFamily kRegroup;
-
-inline auto opFamilies() {
-  return std::array{&kGatherRanges, &kOffsets, &kPermuteJagged, &kPooledLookup, &kRegroup};
-}
 
 }  // namespace recfuse

@@ -1,7 +1,8 @@
 // The Static Runtime form of every fused op: the same kernel, writing into planned outputs.
 #include <torch/csrc/jit/runtime/static/ops.h>
 
-#include "ops/core/graph_ops.h"
+#include "ops/core/node_plan.h"
+#include "ops/core/op_family.h"
 
 namespace recfuse {
 namespace {
@@ -22,9 +23,9 @@ class OutVariant final : public jit::SROperatorFunctor {
   explicit OutVariant(const OpFamily& family) : family_(family) {}
 
   jit::SROperator Generate(jit::Node* node) override {
-    auto kernel = kernelOfNode(family_, *node);
-    if (kernel == nullptr) return nullptr;
-    return [kernel = std::move(kernel)](jit::ProcessedNode* call) {
+    const std::string* plan = constantPlan(node);
+    if (plan == nullptr) return nullptr;
+    return [kernel = family_.kernel(*plan, node->outputs().size())](jit::ProcessedNode* call) {
       Arguments arguments;
       for (uint32_t i = 1; i < call->num_inputs(); ++i) {
         refuseDeviceTensors(call->Input(i));
@@ -39,20 +40,16 @@ class OutVariant final : public jit::SROperatorFunctor {
   const OpFamily& family_;
 };
 
-bool registerOutVariants() {
-  for (const OpFamily* family : opFamilies()) {
-    for (size_t count = 1; count <= family->maxOutputs; ++count) {
-      const std::string name = fixedOpName(family->name, count);
-      // The registry ends the process on a duplicate.
-      if (jit::SROperatorRegistry()->Has(name)) continue;
-      jit::SROperatorRegistry()->Register(
-          name, [family] { return std::make_unique<OutVariant>(*family); });
-    }
+}  // namespace
+
+void OpFamily::registerOutVariants() const {
+  for (size_t count = 1; count <= spec_.maxOutputs; ++count) {
+    const std::string name = fixedOpName(spec_.name, count);
+    // The registry ends the process on a duplicate.
+    if (jit::SROperatorRegistry()->Has(name)) continue;
+    jit::SROperatorRegistry()->Register(name,
+                                        [this] { return std::make_unique<OutVariant>(*this); });
   }
-  return true;
 }
 
-[[maybe_unused]] const bool kRegistered = registerOutVariants();
-
-}  // namespace
 }  // namespace recfuse

@@ -22,12 +22,14 @@ PlanWriter& PlanWriter::dtype(std::optional<c10::ScalarType> value) {
   return value ? choice(*value) : integer(-1);
 }
 
-PlanReader::PlanReader(std::string_view text) : rest_(text), size_(text.size()) {
+PlanReader::PlanReader(std::string_view text, int64_t newestVersion)
+    : rest_(text), size_(text.size()) {
   skip('v', "version");
-  const int64_t version = digits("version");
-  TORCH_CHECK(version <= kPlanVersion, "recfuse: the model was written by a newer recfuse (plan v",
-              version, "; this release reads up to v", kPlanVersion, "). Upgrade recfuse.");
-  require(version >= 1, "version");
+  version_ = digits("version");
+  TORCH_CHECK(version_ <= newestVersion,
+              "recfuse: the model was written by a newer recfuse (plan v", version_,
+              "; this release reads up to v", newestVersion, "). Upgrade recfuse.");
+  require(version_ >= 1, "version");
 }
 
 int64_t PlanReader::integer(const char* what, int64_t min, int64_t max) {

@@ -1,5 +1,8 @@
-// The encoding shared by all plans: "v1", then integers and length-prefixed strings, each after
-// one space. Plans are stored in model files, so the reader trusts nothing.
+// The encoding shared by all plans: a version such as "v1", then integers and length-prefixed
+// strings, each after one space. Plans are stored in model files, so the reader trusts nothing.
+//
+// A plan is a struct with kVersion, write(PlanWriter&) and a static read(PlanReader&). It is
+// written at kVersion, and read() must take each earlier version too.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -11,13 +14,14 @@
 
 namespace recfuse {
 
-inline constexpr int64_t kPlanVersion = 1;
 // Bounds every width and index, so that their sums and products stay far from overflow.
 inline constexpr int64_t kMaxPlanValue = (int64_t{1} << 31) - 1;
 inline constexpr int64_t kMaxPlanItems = int64_t{1} << 20;
 
 class PlanWriter {
  public:
+  explicit PlanWriter(int64_t version) : text_("v" + std::to_string(version)) {}
+
   PlanWriter& integer(int64_t value);
   PlanWriter& count(size_t value) { return integer(static_cast<int64_t>(value)); }
   PlanWriter& flag(bool value) { return integer(value ? 1 : 0); }
@@ -30,13 +34,15 @@ class PlanWriter {
   const std::string& str() const { return text_; }
 
  private:
-  std::string text_ = "v" + std::to_string(kPlanVersion);
+  std::string text_;
 };
 
 // Every method raises c10::Error on text that does not fit. `what` names the field.
 class PlanReader {
  public:
-  explicit PlanReader(std::string_view text);
+  PlanReader(std::string_view text, int64_t newestVersion);
+
+  int64_t version() const { return version_; }
 
   int64_t integer(const char* what, int64_t min = 0, int64_t max = kMaxPlanValue);
   // An index into something of `size` items.
@@ -59,6 +65,7 @@ class PlanReader {
 
   std::string_view rest_;
   size_t size_;
+  int64_t version_ = 0;
 };
 
 // The dtypes that a plan may name.
@@ -66,14 +73,14 @@ bool isPlanDtype(c10::ScalarType dtype);
 
 template <class Plan>
 std::string encodePlan(const Plan& plan) {
-  PlanWriter writer;
+  PlanWriter writer(Plan::kVersion);
   plan.write(writer);
   return writer.str();
 }
 
 template <class Plan>
 Plan decodePlan(std::string_view text) {
-  PlanReader reader(text);
+  PlanReader reader(text, Plan::kVersion);
   Plan plan = Plan::read(reader);
   reader.finish();
   return plan;

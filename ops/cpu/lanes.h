@@ -1,4 +1,4 @@
-// Vectors of any width, in the compiler's vector extensions. Only simd_kernels.cpp includes this.
+// Vectors of any width, in the compiler's vector extensions. Only *_simd.cpp files include this.
 // Everything has internal linkage, or the linker could pick AVX-512 code for the portable set.
 #pragma once
 
@@ -13,7 +13,7 @@
 #include "ops/core/kernel_types.h"
 
 // NOLINTBEGIN(misc-anonymous-namespace-in-header,portability-simd-intrinsics)
-namespace recfuse::cpu {
+namespace recfuse::RECFUSE_SIMD {
 namespace {
 
 #define RECFUSE_INLINE inline __attribute__((always_inline))
@@ -137,5 +137,5 @@ RECFUSE_INLINE auto withFloatType(Number type, const Body& body) {
 }
 
 }  // namespace
-}  // namespace recfuse::cpu
+}  // namespace recfuse::RECFUSE_SIMD
 // NOLINTEND(misc-anonymous-namespace-in-header,portability-simd-intrinsics)

@@ -1,48 +1,53 @@
 #include "ops/cpu/simd.h"
 
 #include <c10/util/Exception.h>
+#include <torch/library.h>
 
+#include <array>
 #include <cstdlib>
-#include <string_view>
 
 namespace recfuse::cpu {
 namespace {
 
-const SimdKernels* chooseSimd() {
+Simd chooseSimd() {
   const char* asked = std::getenv("RECFUSE_SIMD");  // NOLINT(concurrency-mt-unsafe)
   if (asked != nullptr && *asked != '\0') {
-    const SimdKernels* kernels = findSimd(asked);
-    TORCH_CHECK(kernels != nullptr, "recfuse: RECFUSE_SIMD=", asked,
+    const auto set = findSimd(asked);
+    TORCH_CHECK(set, "recfuse: RECFUSE_SIMD=", asked,
                 " is not one of portable, avx2 and avx512, or this processor lacks it");
-    return kernels;
+    return *set;
   }
-  for (const char* name : {"avx512", "avx2"}) {
-    if (const SimdKernels* kernels = findSimd(name)) return kernels;
-  }
-  return &kPortable;
+  return findSimd("avx512").value_or(findSimd("avx2").value_or(Simd::Portable));
 }
 
-const SimdKernels*& chosenSimd() {
-  static const SimdKernels* kernels = chooseSimd();
-  return kernels;
+Simd& chosenSimd() {
+  static Simd set = chooseSimd();
+  return set;
 }
 
 }  // namespace
 
-const SimdKernels* findSimd(const char* name) {
-  const std::string_view wanted = name;
+std::optional<Simd> findSimd(std::string_view name) {
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-  if (wanted == "avx2" && avx2) return &kAvx2;
-  if (wanted == "avx512" && avx2 && avx512) return &kAvx512;
+  if (name == "avx2" && avx2) return Simd::Avx2;
+  if (name == "avx512" && avx2 && avx512) return Simd::Avx512;
 #endif
-  return wanted == "portable" ? &kPortable : nullptr;
+  return name == "portable" ? std::optional(Simd::Portable) : std::nullopt;
 }
 
-const SimdKernels& simd() { return *chosenSimd(); }
+const char* nameOf(Simd set) {
+  return std::array{"portable", "avx2", "avx512", "wide"}.at(static_cast<size_t>(set));
+}
 
-void useSimd(const SimdKernels& kernels) { chosenSimd() = &kernels; }
+Simd simd() { return chosenSimd(); }
+
+void useSimd(Simd set) { chosenSimd() = set; }
+
+TORCH_LIBRARY_FRAGMENT(recfuse, library) {
+  library.def("simd() -> str", [] { return std::string(nameOf(simd())); });
+}
 
 }  // namespace recfuse::cpu

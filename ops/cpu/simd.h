@@ -1,36 +1,59 @@
-// The inner loops, compiled once for each instruction set and chosen at run time.
+// Inner loops are compiled once for each instruction set, and chosen at run time.
+//
+// A header declares one with RECFUSE_SIMD_FUNCTION, and a file named *_simd.cpp defines it in the
+// namespace recfuse::RECFUSE_SIMD. Callers then use it as a plain function.
 #pragma once
 
 #include <cstddef>
-
-#include "ops/core/kernel_types.h"
+#include <cstdint>
+#include <optional>
+#include <string_view>
 
 namespace recfuse::cpu {
 
-struct SimdKernels {
-  const char* name;
-  // While it copies run i, it prefetches later rows of that source from column aheadColumns[i].
-  void (*copyColumns)(const CopyRun* runs, const int32_t* aheadColumns, size_t runCount,
-                      const Matrix* inputs, const Matrix* outputs, int64_t firstRow, int64_t endRow,
-                      int64_t rowTile);
-  void (*scanRow)(const ScanJob& job, int64_t row);
-  // The sum, or -1 if a length is negative or does not fit in 31 bits.
-  int64_t (*sumLengths)(Integers lengths, int64_t count);
-  // The job's bounds must be in order and within its ids. False if an id is not in the table.
-  bool (*pool)(const PoolJob& job);
-};
-
-extern const SimdKernels kPortable;
-extern const SimdKernels kAvx2;
-extern const SimdKernels kAvx512;
+// Wide is AVX-512's vector width in portable code. Only the tests have it.
+enum class Simd : uint8_t { Portable, Avx2, Avx512, Wide };
 
 // The widest set that this processor has, or the one that RECFUSE_SIMD names.
-const SimdKernels& simd();
+Simd simd();
+const char* nameOf(Simd set);
 
-// Null if the name is unknown or the processor lacks the set.
-const SimdKernels* findSimd(const char* name);
+// Empty if the name is unknown or the processor lacks the set.
+std::optional<Simd> findSimd(std::string_view name);
 
 // For tests. Not thread-safe.
-void useSimd(const SimdKernels& kernels);
+void useSimd(Simd set);
+
+template <class Function>
+struct SimdFunction {
+  Function* versions[4];
+
+  template <class... Args>
+  auto operator()(const Args&... args) const {
+    return versions[static_cast<size_t>(simd())](args...);
+  }
+};
 
 }  // namespace recfuse::cpu
+
+// Weak, since a build has only the sets of its architecture.
+#define RECFUSE_SIMD_VERSION(set, name)                        \
+  namespace set {                                              \
+  __attribute__((weak, visibility("hidden"))) name##Type name; \
+  }
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a name and a type
+#define RECFUSE_SIMD_FUNCTION(name, ...)                   \
+  using name##Type = __VA_ARGS__;                          \
+  namespace portable {                                     \
+  name##Type name;                                         \
+  }                                                        \
+  RECFUSE_SIMD_VERSION(avx2, name)                         \
+  RECFUSE_SIMD_VERSION(avx512, name)                       \
+  RECFUSE_SIMD_VERSION(wide, name)                         \
+  inline constexpr cpu::SimdFunction<name##Type> name {    \
+    {                                                      \
+      portable::name, avx2::name, avx512::name, wide::name \
+    }                                                      \
+  }
+// NOLINTEND(bugprone-macro-parentheses)

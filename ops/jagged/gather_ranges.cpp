@@ -1,6 +1,7 @@
 // fb::clip_ranges, fb::gather_ranges, a cast of the lengths and their scan, as one op.
 #include <ATen/ops/empty.h>
 
+#include "ops/core/op_family.h"
 #include "ops/cuda/grid.h"
 #include "ops/jagged/jagged_plan.h"
 #include "ops/jagged/ranges.h"
@@ -100,10 +101,14 @@ class RangesKernel final : public FusedKernel {
     return results;
   }
 
-  std::vector<at::Tensor> runMeta(const Arguments& /*arguments*/) const override {
-    TORCH_CHECK(
-        false,
-        "recfuse::gather_ranges: the size of the result depends on data that meta tensors lack");
+  Outline outline(const Arguments& arguments) const override {
+    const at::Tensor& data = arguments[0].toTensor();
+    const at::Tensor& ranges = arguments[1].toTensor();
+    checkRangeData(data, ranges);
+    const at::Tensor lengths = ranges.new_empty_symint({ranges.sym_size(0)});
+    std::vector<at::Tensor> results{data.new_empty({0}), castIfAsked(lengths, plan_.lengthsCast)};
+    if (plan_.offsets) results.push_back(scanReference(*plan_.offsets, lengths));
+    return {results, {0}};
   }
 
  private:
@@ -150,7 +155,9 @@ class RangesKernel final : public FusedKernel {
 
 }  // namespace
 
-const OpFamily kGatherRanges{"gather_ranges", "Tensor data, Tensor ranges, int? max_length=None", 3,
-                             parseKernel<RangesKernel, RangesPlan>};
+const OpFamily kGatherRanges({.name = "gather_ranges",
+                              .parameters = "Tensor data, Tensor ranges, int? max_length=None",
+                              .parse = parseKernel<RangesKernel, RangesPlan>,
+                              .maxOutputs = 3});
 
 }  // namespace recfuse

@@ -13,6 +13,8 @@ enum class JaggedLayout : uint8_t {
 
 // recfuse::permute_jagged returns lengths, values, then weights and offsets if asked.
 struct JaggedPlan {
+  static constexpr int64_t kVersion = 1;
+
   JaggedLayout layout = JaggedLayout::Rows;
   int64_t keys = 0;  // for Keyed
   bool flatLengths = false;
@@ -41,6 +43,8 @@ struct JaggedPlan {
 
 // recfuse::gather_ranges returns values, lengths, then offsets if asked.
 struct RangesPlan {
+  static constexpr int64_t kVersion = 1;
+
   std::optional<c10::ScalarType> lengthsCast;
   // A scan of the lengths before their cast.
   std::optional<ScanSpec> offsets;

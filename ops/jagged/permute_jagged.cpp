@@ -1,8 +1,8 @@
 // Reorders the keys of a jagged tensor: its lengths, values, weights and the offsets that follow.
 #include <ATen/ops/arange.h>
 
+#include "ops/core/op_family.h"
 #include "ops/cpu/parallel.h"
-#include "ops/cpu/simd.h"
 #include "ops/cuda/grid.h"
 #include "ops/jagged/jagged_plan.h"
 #include "ops/jagged/joined_tensor.h"
@@ -109,18 +109,24 @@ class JaggedKernel final : public FusedKernel {
     return results;
   }
 
-  std::vector<at::Tensor> runMeta(const Arguments& arguments) const override {
+  Outline outline(const Arguments& arguments) const override {
     const JaggedCall call = callOf(arguments);
-    TORCH_CHECK(call.size || plan_.sizeIsInputSize, kJaggedOp,
-                "the size of the result depends on data that meta tensors lack");
     const at::Tensor lengths = join(call.lengths);
     const at::Tensor values = join(call.values);
-    const int64_t size = plan_.sizeIsInputSize ? values.numel() : call.size.value_or(0);
-    std::vector<at::Tensor> results{lengths.new_empty(lengthsShape(call, batchOf(lengths))),
-                                    values.new_empty({size})};
-    if (plan_.weighted) results.push_back(join(call.weights).new_empty({size}));
-    if (plan_.offsets) results.push_back(scanReference(*plan_.offsets, results[0]));
-    return results;
+    std::vector<c10::SymInt> sizes{call.order.sym_numel()};
+    if (plan_.layout != JaggedLayout::Segments) {
+      sizes.push_back(plan_.keys > 0 ? lengths.sym_numel() / plan_.keys : lengths.sym_size(1));
+      if (plan_.flatLengths) sizes = {sizes[0] * sizes[1]};
+    }
+    const c10::SymInt size = plan_.sizeIsInputSize ? values.sym_numel() : call.size.value_or(0);
+    Outline outline{{lengths.new_empty_symint(sizes), values.new_empty_symint({size})}, {1}};
+    if (plan_.weighted) {
+      outline.results.push_back(join(call.weights).new_empty_symint({size}));
+      outline.unsized.push_back(2);
+    }
+    if (plan_.offsets) outline.results.push_back(scanReference(*plan_.offsets, outline.results[0]));
+    if (call.size || plan_.sizeIsInputSize) outline.unsized.clear();
+    return outline;
   }
 
  private:
@@ -191,7 +197,6 @@ class JaggedKernel final : public FusedKernel {
     Starts keyStarts(static_cast<size_t>(batch.keys) + 1);
     for (int64_t key = 1; key <= batch.keys; ++key) keyStarts[key] = key * batch.size;
     Starts valueStarts(keyStarts.size());
-    const auto sumLengths = cpu::simd().sumLengths;
     const Integers items = integersOf(lengths);
     for (size_t key = 0; key + 1 < keyStarts.size(); ++key) {
       const int64_t sum = sumLengths(advance(items, keyStarts[key]), batch.size);
@@ -255,9 +260,11 @@ class JaggedKernel final : public FusedKernel {
 
 }  // namespace
 
-const OpFamily kPermuteJagged{"permute_jagged",
-                              "Tensor order, Tensor[] lengths, Tensor[] values, Tensor[] weights, "
-                              "int? size=None",
-                              4, parseKernel<JaggedKernel, JaggedPlan>};
+const OpFamily kPermuteJagged(
+    {.name = "permute_jagged",
+     .parameters =
+         "Tensor order, Tensor[] lengths, Tensor[] values, Tensor[] weights, int? size=None",
+     .parse = parseKernel<JaggedKernel, JaggedPlan>,
+     .maxOutputs = 4});
 
 }  // namespace recfuse

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/cpu/simd.h"
 #include "ops/offsets/offsets.h"
 
 namespace recfuse {
@@ -72,7 +71,6 @@ bool BagReader::readLengths(const BagSource& source, Key key, const at::Tensor& 
     key.boundsKind = Bounds::Starts;
     ++boundsPerKey;
   }
-  const auto sumLengths = cpu::simd().sumLengths;
   int64_t idsLeft = key.idCount;
   for (size_t i = 0; i < std::max<size_t>(source.packedKeys, 1); ++i) {
     key.idCount = grid_ != nullptr ? sizes[i] : sumLengths(key.bounds, key.bags);

@@ -1,6 +1,7 @@
 // recfuse::pooled_lookup: features pooled straight into the columns of a regrouping.
 #pragma once
 
+#include "ops/lookup/pool_job.h"
 #include "ops/offsets/scan_plan.h"
 #include "ops/regroup/column_plan.h"
 
@@ -18,6 +19,8 @@ struct BagSource {
   // A host tensor says how many ids each packed key has. Otherwise its lengths do.
   bool sized = false;
 
+  auto operator<=>(const BagSource&) const = default;
+
   size_t weightsInput() const { return bounds == Bounds::OnePerBag ? 1 : 2; }
   size_t sizesInput() const { return weightsInput() + (weighted ? 1 : 0); }
   size_t inputCount() const { return sizesInput() + (sized ? 1 : 0); }
@@ -33,6 +36,8 @@ struct LookupFeature {
 };
 
 struct LookupPlan {
+  static constexpr int64_t kVersion = 1;
+
   std::vector<BagSource> bags;
   std::vector<LookupFeature> features;
   // Its first sources are the features. The others take the inputs that the bags left.

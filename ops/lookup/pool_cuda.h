@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/cuda/threads.h"
+#include "ops/lookup/pool_job.h"
 
 namespace recfuse::cuda {
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "ops/core/op_family.h"
 #include "ops/cpu/parallel.h"
-#include "ops/cpu/simd.h"
 #include "ops/lookup/lookup_bags.h"
 #include "ops/lookup/lookup_reference.h"
 #include "ops/regroup/regroup.h"
@@ -44,8 +44,7 @@ PoolJob cutOff(PoolJob& job, int64_t bags) {
     front.idCount = withTyped(job.bounds, [](const auto* starts) { return int64_t{starts[0]}; });
     return front;
   }
-  front.idCount =
-      job.boundsKind == Bounds::Lengths ? cpu::simd().sumLengths(front.bounds, bags) : bags;
+  front.idCount = job.boundsKind == Bounds::Lengths ? sumLengths(front.bounds, bags) : bags;
   job.idCount -= front.idCount;
   job.ids = advance(job.ids, front.idCount * job.idStep);
   if (job.weights != nullptr) job.weights += front.idCount * job.table.elementSize;
@@ -69,13 +68,12 @@ bool poolOnCpu(std::vector<PoolJob> jobs) {
   constexpr int64_t kJobsPerThread = 4;
   const int64_t threads = cpu::threadsFor(bytes);
   if (threads > 1 && std::ssize(jobs) < threads * kJobsPerThread) jobs = cutEach(jobs, threads);
-  const auto pool = cpu::simd().pool;
   std::atomic<bool> valid = true;
   // A feature at a time, so that its table stays in the cache.
   cpu::parallelOver(std::ssize(jobs), bytes, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const PoolJob& job = jobs[static_cast<size_t>(i)];
-      if (!(job.output.data != nullptr ? pool(job) : idsAreInTable(job))) valid = false;
+      if (!(job.output.data != nullptr ? poolBags(job) : idsAreInTable(job))) valid = false;
     }
   });
   return valid;
@@ -138,8 +136,8 @@ class LookupKernel final : public FusedKernel {
     return runUnfused(arguments, true);
   }
 
-  std::vector<at::Tensor> runMeta(const Arguments& arguments) const override {
-    return runUnfused(arguments, false);
+  Outline outline(const Arguments& arguments) const override {
+    return {runUnfused(arguments, false)};
   }
 
  private:
@@ -213,8 +211,8 @@ class LookupKernel final : public FusedKernel {
 
 }  // namespace
 
-const OpFamily kPooledLookup{"pooled_lookup",
-                             "Tensor[] tables, Tensor[] inputs, int[]? repeats=None",
-                             kMaxFixedOutputs, parseKernel<LookupKernel, LookupPlan>};
+const OpFamily kPooledLookup({.name = "pooled_lookup",
+                              .parameters = "Tensor[] tables, Tensor[] inputs, int[]? repeats=None",
+                              .parse = parseKernel<LookupKernel, LookupPlan>});
 
 }  // namespace recfuse

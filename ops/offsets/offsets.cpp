@@ -2,8 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include "ops/core/op_family.h"
 #include "ops/cpu/parallel.h"
-#include "ops/cpu/simd.h"
 #include "ops/cuda/grid.h"
 
 namespace recfuse {
@@ -87,7 +87,6 @@ class OffsetsKernel final : public FusedKernel {
 void runScans(c10::ArrayRef<ScanJob> jobs, c10::Device device) {
   if (jobs.empty()) return;
   if (const cuda::Grid* grid = cuda::gridFor(device)) return launchScans(*grid, jobs, device);
-  const auto scanRow = cpu::simd().scanRow;
   for (const ScanJob& job : jobs) {
     cpu::parallelOver(job.rows, job.rows * job.length * 8, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) scanRow(job, row);
@@ -111,7 +110,8 @@ at::Tensor flatOffsets(const at::Tensor& lengths) {
   return offsets;
 }
 
-const OpFamily kOffsets{"offsets", "Tensor[] lengths", kMaxFixedOutputs,
-                        parseKernel<OffsetsKernel, OffsetsPlan>};
+const OpFamily kOffsets({.name = "offsets",
+                         .parameters = "Tensor[] lengths",
+                         .parse = parseKernel<OffsetsKernel, OffsetsPlan>});
 
 }  // namespace recfuse

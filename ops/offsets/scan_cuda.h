@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/cuda/threads.h"
+#include "ops/offsets/scan_job.h"
 
 namespace recfuse::cuda {
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "ops/core/kernel_types.h"
 #include "ops/core/plan_text.h"
+#include "ops/offsets/scan_job.h"
 
 namespace recfuse {
 
@@ -21,7 +21,7 @@ struct ScanSpec {
   std::optional<c10::ScalarType> castBefore;
   std::optional<c10::ScalarType> castAfter;
 
-  bool operator==(const ScanSpec&) const = default;
+  auto operator<=>(const ScanSpec&) const = default;
 
   void write(PlanWriter& writer) const {
     writer.choice(kind).choice(rules).dtype(castBefore).dtype(castAfter);
@@ -45,6 +45,8 @@ inline std::optional<ScanSpec> readOptionalScan(PlanReader& reader) {
 
 // recfuse::offsets: a scan for each input.
 struct OffsetsPlan {
+  static constexpr int64_t kVersion = 1;
+
   std::vector<ScanSpec> scans;
 
   void write(PlanWriter& writer) const {

@@ -7,7 +7,6 @@
 
 #include "ops/core/tensors.h"
 #include "ops/cpu/parallel.h"
-#include "ops/cpu/simd.h"
 #include "ops/cuda/grid.h"
 
 namespace recfuse {
@@ -51,7 +50,6 @@ void ColumnCopier::copy(c10::ArrayRef<Matrix> inputs, c10::ArrayRef<Matrix> outp
   const int32_t elementSize = outputs[0].elementSize;
   const cuda::Grid* grid = cuda::gridFor(device);
   if (grid == nullptr) {
-    const auto copyColumns = cpu::simd().copyColumns;
     const int64_t bytes = rows * columns_ * elementSize;
     // Each run is decoded once for a tile of rows. More rows would fight over the cache's ways, and
     // wide runs that come from memory gain more from fewer streams than from less decoding.

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "ops/core/content_cache.h"
-#include "ops/core/kernel_types.h"
 #include "ops/regroup/column_plan.h"
+#include "ops/regroup/copy_job.h"
 
 namespace recfuse {
 

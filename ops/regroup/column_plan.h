@@ -32,6 +32,8 @@ struct ColumnRun {
 using ColumnOutput = std::vector<ColumnRun>;
 
 struct ColumnPlan {
+  static constexpr int64_t kVersion = 1;
+
   std::vector<ColumnSource> sources;
   std::vector<ColumnOutput> outputs;
   // Applied after the sources' dtypes were promoted, as aten::cat does.

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ops/core/op_family.h"
+
 namespace recfuse {
 namespace {
 
@@ -185,7 +187,7 @@ std::vector<at::Tensor> RegroupKernel::runReference(const Arguments& arguments) 
   return regroupReference(plan_, TensorSpan(arguments[0]).vec(), arguments[1]);
 }
 
-std::vector<at::Tensor> RegroupKernel::runMeta(const Arguments& arguments) const {
+Outline RegroupKernel::outline(const Arguments& arguments) const {
   // The reference of one empty output makes all the checks, without a call for each run.
   ColumnPlan checks = plan_;
   checks.outputs.assign(1, {});
@@ -196,10 +198,12 @@ std::vector<at::Tensor> RegroupKernel::runMeta(const Arguments& arguments) const
     sizes[1] = width;
     results.push_back(seed.new_empty_symint(sizes));
   }
-  return results;
+  return {results};
 }
 
-const OpFamily kRegroup{"regroup", "Tensor[] inputs, int[]? repeats=None", kMaxFixedOutputs,
-                        parseKernel<RegroupKernel, ColumnPlan>};
+const OpFamily kRegroup({.name = "regroup",
+                         .parameters = "Tensor[] inputs, int[]? repeats=None",
+                         .parse = parseKernel<RegroupKernel, ColumnPlan>,
+                         .withGradient = regroupWithGradient});
 
 }  // namespace recfuse

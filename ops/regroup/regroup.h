@@ -37,6 +37,10 @@ std::vector<int64_t> outputWidths(const ColumnPlan& plan);
 std::vector<at::Tensor> regroupReference(const ColumnPlan& plan, at::TensorList inputs,
                                          const c10::IValue& repeats);
 
+// With its backward pass. Empty if the plan is one that the reference must take.
+std::optional<std::vector<at::Tensor>> regroupWithGradient(const std::string& plan,
+                                                           const Arguments& arguments);
+
 class RegroupKernel final : public FusedKernel {
  public:
   explicit RegroupKernel(ColumnPlan plan);
@@ -45,7 +49,7 @@ class RegroupKernel final : public FusedKernel {
   size_t outputCount() const override { return widths_.size(); }
   bool runFast(const Arguments& arguments, Outputs& outputs) const override;
   std::vector<at::Tensor> runReference(const Arguments& arguments) const override;
-  std::vector<at::Tensor> runMeta(const Arguments& arguments) const override;
+  Outline outline(const Arguments& arguments) const override;
 
  private:
   bool runInParts(const Arguments& arguments, Outputs& outputs) const;

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "ops/core/dispatcher.h"
+#include "ops/core/op_family.h"
 #include "ops/regroup/regroup.h"
 
 namespace recfuse {
@@ -80,7 +80,7 @@ struct RegroupFunction : torch::autograd::Function<RegroupFunction> {
   static Tensors backward(torch::autograd::AutogradContext* context, Tensors gradients) {
     static ContentCache<std::vector<std::string>> plans(256);
     const std::string& plan = context->saved_data["plan"].toStringRef();
-    const auto kernel = cachedKernel(kRegroup, plan);
+    const auto kernel = OpFamily::named("regroup").kernel(plan);
     const ColumnPlan& forward = planOf(*kernel);
     const auto layers = plans.get(
         plan, [&] { return std::make_shared<std::vector<std::string>>(backwardPlans(forward)); });
@@ -102,8 +102,9 @@ struct RegroupFunction : torch::autograd::Function<RegroupFunction> {
 }  // namespace
 
 std::optional<std::vector<at::Tensor>> regroupWithGradient(const std::string& plan,
-                                                           TensorSpan inputs) {
-  const auto kernel = cachedKernel(kRegroup, plan);
+                                                           const Arguments& arguments) {
+  const TensorSpan inputs(arguments[0]);
+  const auto kernel = OpFamily::named("regroup").kernel(plan);
   const ColumnPlan& columns = planOf(*kernel);
   if (columns.fbgemmRules || inputs.size() != columns.sources.size()) return std::nullopt;
   for (size_t i = 0; i < inputs.size(); ++i) {

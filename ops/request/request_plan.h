@@ -66,6 +66,8 @@ struct Measure {
 enum class DeviceRule : uint8_t { Any, Cpu, Cuda };
 
 struct RequestPlan {
+  static constexpr int64_t kVersion = 1;
+
   // Unless Any: the model is on a device of this type, and every tensor part is on that device.
   DeviceRule device = DeviceRule::Any;
   std::vector<RequestPart> parts{1};
@@ -78,6 +80,8 @@ struct RequestPlan {
 
 // recfuse::dict_values: the keys to read.
 struct KeysPlan {
+  static constexpr int64_t kVersion = 1;
+
   std::vector<std::string> keys;
 
   void write(PlanWriter& writer) const;

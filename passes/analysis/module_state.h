@@ -57,7 +57,7 @@ bool isTorchBind(const IValue& value);
 bool isTorchBind(const TypePtr& type);
 
 // Calls `visit` for each value that `value` holds directly.
-void forEachChild(const IValue& value, const std::function<void(const IValue&)>& visit);
+RECFUSE_API void forEachChild(const IValue& value, const std::function<void(const IValue&)>& visit);
 
 // The tensors that the rewritten module keeps in one list attribute. torch compares each tensor
 // constant of a graph with all the others to save or load it, which a list avoids.

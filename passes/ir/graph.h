@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ops/core/plan_text.h"
+#include "ops/export.h"
 
 namespace recfuse {
 
@@ -81,7 +82,7 @@ Node* unpackedFrom(Value* piece);
 Node* onlyUser(const Value* value);
 
 // Parents before their blocks' nodes. A copy, so that the caller may edit the graph.
-std::vector<Node*> allNodes(Block* block);
+RECFUSE_API std::vector<Node*> allNodes(Block* block);
 
 // A copy of the graph, with every call of a scripted function or method inlined.
 std::shared_ptr<Graph> inlinedCopy(Graph& graph);
@@ -90,7 +91,7 @@ std::shared_ptr<Graph> inlinedCopy(Graph& graph);
 void copyOrigin(const Node* from, Node* to);
 
 // Inserts nodes before a given one, with its source location.
-class Builder {
+class RECFUSE_API Builder {
  public:
   explicit Builder(Node* before) : before_(before) {}
 

@@ -32,6 +32,6 @@ class Remarks {
   std::vector<Remark> remarks_;
 };
 
-NodeCounts countNodes(Block* block);
+RECFUSE_API NodeCounts countNodes(Block* block);
 
 }  // namespace recfuse

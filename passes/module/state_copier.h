@@ -7,7 +7,7 @@ namespace recfuse {
 
 // Copies values in depth. Unlike torch's deepcopy, it keeps views as views: what shared memory
 // still does, and takes that memory once. Copied modules are in eval mode.
-class StateCopier {
+class RECFUSE_API StateCopier {
  public:
   // Tensors and TorchBind objects for which `isShared` holds are not copied.
   explicit StateCopier(std::function<bool(const IValue&)> isShared = {})

@@ -4,14 +4,9 @@
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
 
-#include "ops/core/dispatcher.h"
+#include "ops/core/op_family.h"
 #include "ops/cpu/simd.h"
 #include "test/ops/simulated_grid.h"
-
-namespace recfuse::cpu {
-// AVX-512's vector width in portable code, for machines that lack the instructions.
-extern const SimdKernels kWide;
-}  // namespace recfuse::cpu
 
 namespace recfuse::test {
 
@@ -59,9 +54,8 @@ class OnBackend : public testing::TestWithParam<const char*> {
       if (!at::hasCUDA()) GTEST_SKIP() << "this machine has no GPU";
     } else if (isSimulated()) {
       cuda::installGrid(c10::kCPU, name == "grid" ? &kGrid : &kSmallGrid);
-    } else if (const cpu::SimdKernels* kernels =
-                   name == "wide" ? &cpu::kWide : cpu::findSimd(GetParam())) {
-      cpu::useSimd(*kernels);
+    } else if (const auto set = name == "wide" ? cpu::Simd::Wide : cpu::findSimd(name)) {
+      cpu::useSimd(*set);
     } else {
       GTEST_SKIP() << "this processor lacks " << name;
     }
@@ -82,14 +76,14 @@ class OnBackend : public testing::TestWithParam<const char*> {
   // Runs the op through the dispatcher, and again as an out variant: into the middle of larger
   // buffers, whose other bytes must stay as they are. `fast` says whether the kernels must take it.
   template <class Plan>
-  static Tensors run(const OpFamily& family, const Plan& plan, std::vector<IValue> values,
+  static Tensors run(const std::string& name, const Plan& plan, std::vector<IValue> values,
                      bool fast = true) {
     for (IValue& value : values) {
       if (value.isTensor()) value = place(value.toTensor());
       if (value.isTensorList()) value = c10::fmap(value.toTensorVector(), place);
     }
-    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
-        (std::string("recfuse::") + family.name).c_str(), "");
+    const auto op =
+        c10::Dispatcher::singleton().findSchemaOrThrow(("recfuse::" + name).c_str(), "");
     values.insert(values.begin(), encodePlan(plan));
     values.resize(op.schema().arguments().size());
     torch::jit::Stack stack = values;
@@ -106,15 +100,16 @@ class OnBackend : public testing::TestWithParam<const char*> {
     LoggedMemory::stores().clear();
     SimulatedGrid::launches() = 0;
     Outputs outputs(slots.data());
-    const bool ranFast = cachedKernel(family, values[0].toStringRef())
-                             ->runFast(argumentsOn(values, values.size() - 1), outputs);
+    const bool ranFast = OpFamily::named(name)
+                             .kernel(values[0].toStringRef())
+                             ->runFast(Arguments(c10::ArrayRef(values).slice(1)), outputs);
     EXPECT_EQ(ranFast, fast);
     for (size_t i = 0; ranFast && i < results.size(); ++i) {
       const at::Tensor margin = at::ones({kMargin}, results[i].options());
       EXPECT_TRUE(areSame({buffers[i]}, {at::cat({margin, results[i].flatten(), margin})}));
       // Torch's own kernels make the lengths of ranges, and scans of floats.
-      const bool byTorch = (&family == &kGatherRanges && i == 1) ||
-                           (&family == &kOffsets && !isIndexType(results[i].scalar_type()));
+      const bool byTorch = (name == "gather_ranges" && i == 1) ||
+                           (name == "offsets" && !isIndexType(results[i].scalar_type()));
       EXPECT_TRUE(!isSimulated() || byTorch || LoggedMemory::wroteEachByteOnce(slots[i].toTensor()))
           << "output " << i;
     }

@@ -18,7 +18,7 @@ at::Tensor splitAndCat(const at::Tensor& values, const at::Tensor& lengths,
 TEST_P(Jagged, StridedOrder) {
   const at::Tensor order = ints({2, 9, 0, 9, 1}, at::kInt).slice(0, 0, 5, 2);
   const Tensors results =
-      run(kPermuteJagged, JaggedPlan{JaggedLayout::Segments},
+      run("permute_jagged", JaggedPlan{JaggedLayout::Segments},
           {order, Tensors{ints({1, 2, 1})}, Tensors{ints({10, 20, 21, 30})}, Tensors{}});
   EXPECT_TRUE(areSame(results, {ints({1, 1, 2}), ints({30, 10, 20, 21})}));
 }
@@ -35,7 +35,7 @@ TEST_P(Jagged, DuplicatesDropsWeightsAndOffsets) {
       const at::Tensor permuted = lengths.index_select(0, ints(order)).flatten();
       // Parts need not end where keys do.
       EXPECT_TRUE(areSame(
-          run(kPermuteJagged, plan,
+          run("permute_jagged", plan,
               {ints(order, at::kInt), lengths.unbind(), values.tensor_split(4), Tensors{weights}}),
           {permuted, splitAndCat(values, lengths, order), splitAndCat(weights, lengths, order),
            at::constant_pad_nd(permuted.cumsum(0), {1, 0})}));
@@ -44,7 +44,7 @@ TEST_P(Jagged, DuplicatesDropsWeightsAndOffsets) {
 }
 
 TEST_P(Jagged, SizeHintThatIsTooLargeIsFilledWithZeros) {
-  const Tensors results = run(kPermuteJagged, JaggedPlan{},
+  const Tensors results = run("permute_jagged", JaggedPlan{},
                               {ints({1, 0}, at::kInt), Tensors{ints({1, 2}).view({2, 1})},
                                Tensors{ints({7, 8, 9})}, Tensors{}, 5});
   EXPECT_TRUE(areSame({results[1]}, {ints({8, 9, 7, 0, 0})}));
@@ -54,7 +54,7 @@ TEST_P(Jagged, BadLengthsAreErrors) {
   if (isGpu()) GTEST_SKIP() << "a device assert would end the other tests' context";
   const auto permute = [](const std::vector<int64_t>& order, const std::vector<int64_t>& lengths,
                           const IValue& size) {
-    run(kPermuteJagged, JaggedPlan{JaggedLayout::Segments},
+    run("permute_jagged", JaggedPlan{JaggedLayout::Segments},
         {ints(order, at::kInt), Tensors{ints(lengths)}, Tensors{at::arange(5)}, Tensors{}, size});
   };
   EXPECT_ERROR(permute({1, 0}, {2, 3}, 3), "the lengths sum to 5");
@@ -71,16 +71,16 @@ TEST_P(Jagged, RangesEqualTheUnfusedChain) {
       const at::Tensor ranges = at::randint(31, {rows, 3, 2}, at::kInt);
       const auto [values, lengths] = gatherRangesReference(data, clipRangesReference(ranges, 20));
       EXPECT_TRUE(
-          areSame(run(kGatherRanges, plan, {data, ranges, 20}),
+          areSame(run("gather_ranges", plan, {data, ranges, 20}),
                   {values, lengths.to(at::kLong), at::constant_pad_nd(lengths.cumsum(0), {1, 0})}));
     }
   }
 }
 
 TEST_P(Jagged, RangeOutsideTheDataIsAnError) {
-  EXPECT_ERROR(run(kGatherRanges, RangesPlan{}, {at::arange(5), ints({3, 3}).view({1, 1, 2})}),
+  EXPECT_ERROR(run("gather_ranges", RangesPlan{}, {at::arange(5), ints({3, 3}).view({1, 1, 2})}),
                "3 values from 3 lies outside the 5 values");
-  EXPECT_ERROR(run(kGatherRanges, RangesPlan{}, {at::arange(5), ints({-1, 1}).view({1, 1, 2})}),
+  EXPECT_ERROR(run("gather_ranges", RangesPlan{}, {at::arange(5), ints({-1, 1}).view({1, 1, 2})}),
                "lies outside");
 }
 

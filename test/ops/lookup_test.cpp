@@ -48,7 +48,7 @@ TEST_P(Lookup, PackedFeaturesEqualEmbeddingBag) {
 
       const LookupPlan plan =
           sideBySide({.packedKeys = widths.size(), .weighted = weighted}, tables, mean);
-      const at::Tensor result = run(kPooledLookup, plan, {tables, inputs})[0].cpu();
+      const at::Tensor result = run("pooled_lookup", plan, {tables, inputs})[0].cpu();
       // The oracle is the CPU's, which rounds halves in another way than a GPU.
       const bool exact = dtype == at::kFloat || !(isGpu() || isSimulated());
       EXPECT_TRUE(exact ? result.equal(at::cat(pooled, 1))
@@ -96,7 +96,7 @@ TEST_P(Lookup, EveryKindOfBoundsBesideADenseInput) {
     LookupPlan plan = sideBySide({.bounds = bounds}, tables, false);
     plan.columns.sources.push_back({.width = 2});
     plan.columns.outputs.push_back({{0, 1, 4}, {1, 0, 2}});
-    EXPECT_TRUE(areSame(run(kPooledLookup, plan, {tables, inputs}),
+    EXPECT_TRUE(areSame(run("pooled_lookup", plan, {tables, inputs}),
                         {expected, at::cat({expected.narrow(1, 1, 4), dense}, 1)}));
   }
 }
@@ -106,7 +106,7 @@ TEST_P(Lookup, MoreFeaturesThanALaunchHoldsOnSeveralThreads) {
   const at::Tensor lengths = at::randint(3, {300}, at::kLong);
   const at::Tensor ids = at::randint(9, {lengths.sum().item<int64_t>()}, at::kLong);
   EXPECT_TRUE(
-      areSame(run(kPooledLookup, sideBySide({}, tables, false), {tables, Tensors{ids, lengths}}),
+      areSame(run("pooled_lookup", sideBySide({}, tables, false), {tables, Tensors{ids, lengths}}),
               {embeddingBag(tables[0], ids, lengths, false).tile({1, 70})}));
 }
 
@@ -121,11 +121,11 @@ TEST_P(Lookup, OneLargeFeatureIsSharedAmongThreads) {
                                                          {Bounds::Starts, offsets.slice(0, 0, -1)}};
   for (const auto& [bounds, given] : cases) {
     const LookupPlan plan = sideBySide({.bounds = bounds, .weighted = true}, tables, false);
-    EXPECT_TRUE(areSame(run(kPooledLookup, plan, {tables, Tensors{ids, given, weights}}),
+    EXPECT_TRUE(areSame(run("pooled_lookup", plan, {tables, Tensors{ids, given, weights}}),
                         {embeddingBag(tables[0], ids, lengths, false, weights)}));
   }
   const at::Tensor strided = ids.slice(0, 0, std::nullopt, 2);
-  EXPECT_TRUE(areSame(run(kPooledLookup, sideBySide({.bounds = Bounds::OnePerBag}, tables, false),
+  EXPECT_TRUE(areSame(run("pooled_lookup", sideBySide({.bounds = Bounds::OnePerBag}, tables, false),
                           {tables, Tensors{strided}}),
                       {tables[0].index_select(0, strided)}));
 }
@@ -134,7 +134,7 @@ TEST_P(Lookup, BadRequestsAreErrors) {
   if (isGpu()) GTEST_SKIP() << "a device assert would end the other tests' context";
   const Tensors tables{at::randn({9, 4}), at::randn({5, 4})};
   const auto lookUp = [&](const std::vector<int64_t>& ids, const std::vector<int64_t>& lengths) {
-    run(kPooledLookup, sideBySide({.packedKeys = 2}, tables, false),
+    run("pooled_lookup", sideBySide({.packedKeys = 2}, tables, false),
         {tables, Tensors{ints(ids), ints(lengths).view({2, -1})}});
   };
   EXPECT_ERROR(lookUp({8, 5}, {1, 1}),

@@ -17,7 +17,7 @@ at::Tensor castAndCumsum(const ScanSpec& spec, const at::Tensor& lengths) {
 
 TEST_P(Offsets, OfNothing) {
   const Tensors lengths{ints({}), at::empty({2, 0}, at::kLong)};
-  EXPECT_TRUE(areSame(run(kOffsets, OffsetsPlan{{{}, {}}}, {lengths}),
+  EXPECT_TRUE(areSame(run("offsets", OffsetsPlan{{{}, {}}}, {lengths}),
                       {ints({0}), ints({0, 0}).view({2, 1})}));
 }
 
@@ -35,7 +35,7 @@ TEST_P(Offsets, EveryKindAndCastWrapsAsTheChainDoes) {
         expected.push_back(castAndCumsum(plan.scans.back(), lengths.back()));
       }
     }
-    EXPECT_TRUE(areSame(run(kOffsets, plan, {lengths}), expected)) << length;
+    EXPECT_TRUE(areSame(run("offsets", plan, {lengths}), expected)) << length;
     EXPECT_LE(SimulatedGrid::launches(), length < 20'000 ? 1 : 24);
   }
 }
@@ -45,15 +45,16 @@ TEST_P(Offsets, ManyRowsAndManyScans) {
   lengths.push_back(at::randint(9, {3000, 30}, at::kInt));
   const OffsetsPlan plan{std::vector<ScanSpec>(lengths.size(), {.castBefore = at::kLong})};
   EXPECT_TRUE(
-      areSame(run(kOffsets, plan, {lengths}), c10::fmap(lengths, [&](const at::Tensor& each) {
+      areSame(run("offsets", plan, {lengths}), c10::fmap(lengths, [&](const at::Tensor& each) {
                 return castAndCumsum(plan.scans[0], each);
               })));
 }
 
 TEST_P(Offsets, RefusesWhatFbgemmRefuses) {
-  EXPECT_ERROR(run(kOffsets, OffsetsPlan{{{}}}, {Tensors{at::ones({2, 2, 2}, at::kInt)}}),
+  EXPECT_ERROR(run("offsets", OffsetsPlan{{{}}}, {Tensors{at::ones({2, 2, 2}, at::kInt)}}),
                "1-D or 2-D");
-  EXPECT_ERROR(run(kOffsets, OffsetsPlan{{{}}}, {Tensors{at::ones({2}, at::kBool)}}), "dtype bool");
+  EXPECT_ERROR(run("offsets", OffsetsPlan{{{}}}, {Tensors{at::ones({2}, at::kBool)}}),
+               "dtype bool");
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // A damaged plan must be a clean error, or else a plan that runs within its tensors. The sanitized
 // build is what checks the second half.
+#include <map>
 #include <random>
 
 #include "ops/jagged/jagged_plan.h"
@@ -44,30 +45,47 @@ void fuzz(const std::string& plan, const std::function<void(const std::string&)>
   EXPECT_LT(refused, kTrials);
 }
 
-template <class Plan>
-void fuzzOp(const OpFamily& family, const Plan& plan, const torch::jit::Stack& arguments) {
-  fuzz(encodePlan(plan), [&](const std::string& text) {
-    runToList(*family.parse(text), argumentsOn(arguments, arguments.size()));
-  });
-}
+struct Example {
+  std::string plan;
+  torch::jit::Stack arguments;
+};
 
-TEST(PlanFuzz, FusedOps) {
+std::map<std::string, Example> examples() {
   const at::Tensor lengths = ints({1, 2, 0, 1}).view({2, 2});
   const at::Tensor ids = ints({0, 1, 2, 1});
   const ColumnPlan columns{{{.width = 3}, {.width = 3}, {.width = 2}},
                            {{{1, 1, 2}, {0, 0, 3}}, {{2, 0, 2}}}};
-  fuzzOp(kRegroup, columns, {Tensors{at::randn({2, 3}), at::randn({2, 3}), at::randn({2, 2})}, {}});
-  fuzzOp(kOffsets, OffsetsPlan{{{}, {.castBefore = at::kInt}}}, {Tensors{lengths, ids}});
-  fuzzOp(kPermuteJagged, JaggedPlan{JaggedLayout::Keyed, 2, true, false, false, ScanSpec{}},
-         {ints({1, 0}, at::kInt), Tensors{lengths}, Tensors{ids}, Tensors{}, {}});
-  fuzzOp(kGatherRanges, RangesPlan{at::kInt, ScanSpec{}}, {ids, lengths.view({1, 2, 2}), 2});
-  fuzzOp(kPooledLookup,
-         LookupPlan{{{.packedKeys = 2, .sized = true}},
-                    {{0, 0, 0, false, false, "a"}, {0, 1, 1, true, false, "b"}},
-                    columns},
-         {Tensors{at::randn({3, 3}), at::randn({3, 3})},
-          Tensors{ids, lengths, ints({3, 1}), at::randn({2, 2})},
-          {}});
+  std::map<std::string, Example> all;
+  all["regroup"] = {encodePlan(columns),
+                    {Tensors{at::randn({2, 3}), at::randn({2, 3}), at::randn({2, 2})}, {}}};
+  all["offsets"] = {encodePlan(OffsetsPlan{{{}, {.castBefore = at::kInt}}}),
+                    {Tensors{lengths, ids}}};
+  all["permute_jagged"] = {
+      encodePlan(JaggedPlan{JaggedLayout::Keyed, 2, true, false, false, ScanSpec{}}),
+      {ints({1, 0}, at::kInt), Tensors{lengths}, Tensors{ids}, Tensors{}, {}}};
+  all["gather_ranges"] = {encodePlan(RangesPlan{at::kInt, ScanSpec{}}),
+                          {ids, lengths.view({1, 2, 2}), 2}};
+  all["pooled_lookup"] = {
+      encodePlan(LookupPlan{{{.packedKeys = 2, .sized = true}},
+                            {{0, 0, 0, false, false, "a"}, {0, 1, 1, true, false, "b"}},
+                            columns}),
+      {Tensors{at::randn({3, 3}), at::randn({3, 3})},
+       Tensors{ids, lengths, ints({3, 1}), at::randn({2, 2})},
+       {}}};
+  return all;
+}
+
+TEST(PlanFuzz, EveryFusedOp) {
+  const auto all = examples();
+  for (const OpFamily* family : OpFamily::all()) {
+    SCOPED_TRACE(family->spec().name);
+    ASSERT_TRUE(all.contains(family->spec().name)) << "give this op an example";
+    const Example& example = all.at(family->spec().name);
+    fuzz(example.plan, [&](const std::string& text) {
+      family->spec().parse(text)->runToList(Arguments(example.arguments));
+    });
+    EXPECT_ERROR(family->kernel("v999" + example.plan.substr(2)), "written by a newer recfuse");
+  }
 }
 
 TEST(PlanFuzz, RequestGuard) {
@@ -83,10 +101,6 @@ TEST(PlanFuzz, RequestGuard) {
   fuzz(encodePlan(plan), [&](const std::string& text) {
     RequestMatcher(decodePlan<RequestPlan>(text)).matches(c10::kCPU, arguments);
   });
-}
-
-TEST(PlanFuzz, NewerVersionSaysSo) {
-  EXPECT_ERROR(kOffsets.parse("v2 1 0 0 -1 -1"), "written by a newer recfuse");
 }
 
 }  // namespace

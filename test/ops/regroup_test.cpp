@@ -29,20 +29,21 @@ Tensors sliceAndCat(const Tensors& inputs, const ColumnPlan& plan) {
 
 TEST_P(Regroup, EmptyBatchKeepsItsWidths) {
   const Tensors inputs{at::empty({0, 5})};
-  EXPECT_TRUE(areSame(run(kRegroup, planFor(inputs, {{{0, 0, 2}}, {{0, 2, 3}}}), {inputs}),
+  EXPECT_TRUE(areSame(run("regroup", planFor(inputs, {{{0, 0, 2}}, {{0, 2, 3}}}), {inputs}),
                       {at::empty({0, 2}), at::empty({0, 3})}));
 }
 
 TEST_P(Regroup, DuplicatesAFeature) {
   const Tensors inputs{ints({1, 2, 3}).view({1, 3})};
-  EXPECT_TRUE(areSame(run(kRegroup, planFor(inputs, {{{0, 1, 2}, {0, 0, 1}, {0, 1, 2}}}), {inputs}),
-                      {ints({2, 3, 1, 2, 3}).view({1, 5})}));
+  EXPECT_TRUE(
+      areSame(run("regroup", planFor(inputs, {{{0, 1, 2}, {0, 0, 1}, {0, 1, 2}}}), {inputs}),
+              {ints({2, 3, 1, 2, 3}).view({1, 5})}));
 }
 
 TEST_P(Regroup, AssumesNoAlignment) {
   const Tensors inputs{at::randn({7 * 16 + 1}).narrow(0, 1, int64_t{7} * 16).view({7, 16})};
   const ColumnPlan plan = planFor(inputs, {{{0, 11, 5}, {0, 3, 8}, {0, 0, 3}}});
-  EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs}), sliceAndCat(inputs, plan)));
+  EXPECT_TRUE(areSame(run("regroup", plan, {inputs}), sliceAndCat(inputs, plan)));
 }
 
 TEST_P(Regroup, RandomPlansOfEveryElementSize) {
@@ -63,7 +64,7 @@ TEST_P(Regroup, RandomPlansOfEveryElementSize) {
             {static_cast<size_t>(upTo(2) - 1), (upTo((80 - width) / unit + 1) - 1) * unit, width});
       }
       const ColumnPlan plan = planFor(inputs, outputs);
-      EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs}), sliceAndCat(inputs, plan)))
+      EXPECT_TRUE(areSame(run("regroup", plan, {inputs}), sliceAndCat(inputs, plan)))
           << dtype << " " << rows;
       EXPECT_EQ(SimulatedGrid::launches(), isSimulated() ? 1 : 0);
     }
@@ -79,7 +80,7 @@ TEST_P(Regroup, CastsAndBroadcasts) {
           planFor(inputs, {{{0, 0, 37}, {1, 0, 5}, {0, 37, 1}, {0, 40, 9}, {0, 50, 20}}});
       plan.sources[1].broadcast = Broadcast::Tile;
       plan.cast = to;
-      EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs, std::vector<int64_t>{9}}),
+      EXPECT_TRUE(areSame(run("regroup", plan, {inputs, std::vector<int64_t>{9}}),
                           {sliceAndCat({inputs[0], inputs[1].tile({9, 1})}, plan)[0].to(to)}));
     }
   }
@@ -89,12 +90,12 @@ TEST_P(Regroup, SeventyThousandRowsOrSegments) {
   constexpr int64_t kMany = 70'000;
   const Tensors tall{at::randn({kMany, 5})};
   const ColumnPlan swap = planFor(tall, {{{0, 4, 1}, {0, 0, 4}}});
-  EXPECT_TRUE(areSame(run(kRegroup, swap, {tall}), sliceAndCat(tall, swap)));
+  EXPECT_TRUE(areSame(run("regroup", swap, {tall}), sliceAndCat(tall, swap)));
 
   const Tensors wide{at::randn({2, kMany})};
   ColumnOutput reversed;
   for (int64_t column = kMany; column-- > 0;) reversed.push_back({0, column, 1});
-  EXPECT_TRUE(areSame(run(kRegroup, planFor(wide, {reversed}), {wide}), {wide[0].flip(1)}));
+  EXPECT_TRUE(areSame(run("regroup", planFor(wide, {reversed}), {wide}), {wide[0].flip(1)}));
 }
 
 TEST_P(Regroup, MorePointersThanALaunchHolds) {
@@ -105,14 +106,14 @@ TEST_P(Regroup, MorePointersThanALaunchHolds) {
     outputs[i % outputs.size()].push_back({i, 0, 4});
   }
   const ColumnPlan plan = planFor(inputs, outputs);
-  EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs}), sliceAndCat(inputs, plan)));
+  EXPECT_TRUE(areSame(run("regroup", plan, {inputs}), sliceAndCat(inputs, plan)));
 }
 
 TEST_P(Regroup, SourceInPartsOfAnyWidths) {
   const ColumnPlan plan{{{.width = 9, .parts = 2}}, {{{0, 5, 4}, {0, 0, 6}}}};
   for (const int64_t cut : {3, 7, 0, 3}) {
     const at::Tensor whole = at::randn({4, 9});
-    EXPECT_TRUE(areSame(run(kRegroup, plan, {whole.split_with_sizes({cut, 9 - cut}, 1)}),
+    EXPECT_TRUE(areSame(run("regroup", plan, {whole.split_with_sizes({cut, 9 - cut}, 1)}),
                         sliceAndCat({whole}, plan)));
   }
 }
@@ -120,10 +121,10 @@ TEST_P(Regroup, SourceInPartsOfAnyWidths) {
 TEST_P(Regroup, OddInputsTakeTheReferenceOrRaise) {
   const Tensors inputs{at::randn({4, 3}), at::randint(9, {4, 2}, at::kLong)};
   const ColumnPlan plan = planFor(inputs, {{{1, 0, 2}, {0, 1, 1}}});
-  EXPECT_TRUE(areSame(run(kRegroup, plan, {inputs}, /*fast=*/false), sliceAndCat(inputs, plan)));
-  EXPECT_ERROR(run(kRegroup, plan, {Tensors{inputs[0], inputs[0]}}),
+  EXPECT_TRUE(areSame(run("regroup", plan, {inputs}, /*fast=*/false), sliceAndCat(inputs, plan)));
+  EXPECT_ERROR(run("regroup", plan, {Tensors{inputs[0], inputs[0]}}),
                "source 1 has shape [4, 3], but needs 2 columns");
-  EXPECT_ERROR(run(kRegroup, plan, {Tensors{inputs[0]}}), "the plan takes 2 inputs");
+  EXPECT_ERROR(run("regroup", plan, {Tensors{inputs[0]}}), "the plan takes 2 inputs");
 }
 
 TEST_P(Regroup, SeesWhatASlowProducerWroteOnItsStream) {
@@ -152,7 +153,7 @@ TEST(RegroupIndexing, LastRowOfAHugeMatrix) {
   const Matrix to = matrixOf(output);
   const std::array<CopyRun, 2> runs{{{0, kHalf, 0, 0, kHalf}, {0, 0, 0, kHalf, kHalf}}};
   const std::array ahead{0, kHalf};
-  cpu::simd().copyColumns(runs.data(), ahead.data(), runs.size(), &from, &to, kRows - 1, kRows, 4);
+  copyColumns(runs.data(), ahead.data(), runs.size(), &from, &to, kRows - 1, kRows, 4);
   EXPECT_TRUE(output[-1].equal(input[-1].roll(kHalf)));
 
   output[-1].zero_();

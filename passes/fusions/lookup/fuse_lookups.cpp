@@ -112,11 +112,8 @@ class LookupFuser {
 
   void addFeature(Node* lookup) {
     const Bags bags = bagsOf(lookup);
-    PlanWriter spelling;
-    bags.spec.scan.write(
-        spelling.choice(bags.spec.bounds).count(bags.spec.packedKeys).flag(bags.spec.sized));
     const auto [found, added] =
-        bagIndices_.try_emplace({spelling.str(), bags.inputs}, plan_.bags.size());
+        bagIndices_.try_emplace({bags.spec, bags.inputs}, plan_.bags.size());
     if (added) {
       plan_.bags.push_back(bags.spec);
       inputs_.insert(inputs_.end(), bags.inputs.begin(), bags.inputs.end());
@@ -229,7 +226,7 @@ class LookupFuser {
   std::unordered_set<Node*>& replaced_;
   LookupPlan plan_;
   std::vector<Value*> inputs_;
-  std::map<std::pair<std::string, std::vector<Value*>>, size_t> bagIndices_;
+  std::map<std::pair<BagSource, std::vector<Value*>>, size_t> bagIndices_;
   std::unordered_map<Value*, Value*> sizeTensors_;
   size_t scans_ = 0;
 };

@@ -1,12 +1,11 @@
-// The regroup loop. Part of simd_kernels.cpp.
-#pragma once
-
+// The regroup loop.
 #include <cstddef>
 
 #include "ops/cpu/lanes.h"
+#include "ops/regroup/copy_job.h"
 
-namespace recfuse::cpu {
-namespace {  // NOLINT(misc-anonymous-namespace-in-header)
+namespace recfuse::RECFUSE_SIMD {
+namespace {
 
 struct Strip {
   const char* from;
@@ -59,9 +58,11 @@ void convertStrip(Strip strip, int64_t width) {
   }
 }
 
-inline void copyColumns(const CopyRun* runs, const int32_t* aheadColumns, size_t runCount,
-                        const Matrix* inputs, const Matrix* outputs, int64_t firstRow,
-                        int64_t endRow, int64_t rowTile) {
+}  // namespace
+
+void copyColumns(const CopyRun* runs, const int32_t* aheadColumns, size_t runCount,
+                 const Matrix* inputs, const Matrix* outputs, int64_t firstRow, int64_t endRow,
+                 int64_t rowTile) {
   for (int64_t row = firstRow; row < endRow; row += rowTile) {
     const int64_t rows = endRow - row < rowTile ? endRow - row : rowTile;
     for (size_t i = 0; i < runCount; ++i) {
@@ -88,5 +89,4 @@ inline void copyColumns(const CopyRun* runs, const int32_t* aheadColumns, size_t
   }
 }
 
-}  // namespace
-}  // namespace recfuse::cpu
+}  // namespace recfuse::RECFUSE_SIMD

@@ -1,10 +1,9 @@
-// The pooling loop. Part of simd_kernels.cpp. It adds and rounds as aten::embedding_bag does.
-#pragma once
-
+// The pooling loop. It adds and rounds as aten::embedding_bag does.
 #include "ops/cpu/lanes.h"
+#include "ops/lookup/pool_job.h"
 
-namespace recfuse::cpu {
-namespace {  // NOLINT(misc-anonymous-namespace-in-header)
+namespace recfuse::RECFUSE_SIMD {
+namespace {
 
 // Small tables are prefetched too: a model's many tables do not fit in the cache together.
 constexpr int64_t kPrefetchDistance = 16;
@@ -112,7 +111,9 @@ bool poolStrips(const PoolJob& job, int64_t column = 0) {
   return true;
 }
 
-inline bool pool(const PoolJob& job) {
+}  // namespace
+
+bool poolBags(const PoolJob& job) {
   return withFloatType(job.table.type, [&]<Number Type>(FloatTag<Type>) {
     if (job.weights != nullptr) {
       return job.ids.wide ? poolStrips<Type, int64_t, true>(job)
@@ -123,5 +124,4 @@ inline bool pool(const PoolJob& job) {
   });
 }
 
-}  // namespace
-}  // namespace recfuse::cpu
+}  // namespace recfuse::RECFUSE_SIMD

@@ -1,12 +1,11 @@
-// The scan loops. Part of simd_kernels.cpp.
-#pragma once
-
+// The scan loops.
 #include <utility>
 
 #include "ops/cpu/lanes.h"
+#include "ops/offsets/scan_job.h"
 
-namespace recfuse::cpu {
-namespace {  // NOLINT(misc-anonymous-namespace-in-header)
+namespace recfuse::RECFUSE_SIMD {
+namespace {
 
 // Lane i of the result is lane Pick(i) of `value`, or zero if that is negative.
 template <auto Pick, class V, int... Lane>
@@ -87,14 +86,6 @@ void scanRowAs(const ScanJob& job, int64_t row) {
   scanInclusive<In, uint32_t, int32_t, Out>(from, to, count);
 }
 
-inline void scanRow(const ScanJob& job, int64_t row) {
-  if (job.input.wide) {
-    job.output.wide ? scanRowAs<int64_t, int64_t>(job, row) : scanRowAs<int64_t, int32_t>(job, row);
-  } else {
-    job.output.wide ? scanRowAs<int32_t, int64_t>(job, row) : scanRowAs<int32_t, int32_t>(job, row);
-  }
-}
-
 template <class Unsigned>
 int64_t sumLengthsAs(const char* lengths, int64_t count) {
   uint64_t total = 0;
@@ -107,10 +98,19 @@ int64_t sumLengthsAs(const char* lengths, int64_t count) {
   return bits >> 31 == 0 ? static_cast<int64_t>(total) : -1;
 }
 
-inline int64_t sumLengths(Integers lengths, int64_t count) {
+}  // namespace
+
+void scanRow(const ScanJob& job, int64_t row) {
+  if (job.input.wide) {
+    job.output.wide ? scanRowAs<int64_t, int64_t>(job, row) : scanRowAs<int64_t, int32_t>(job, row);
+  } else {
+    job.output.wide ? scanRowAs<int32_t, int64_t>(job, row) : scanRowAs<int32_t, int32_t>(job, row);
+  }
+}
+
+int64_t sumLengths(Integers lengths, int64_t count) {
   return lengths.wide ? sumLengthsAs<uint64_t>(lengths.data, count)
                       : sumLengthsAs<uint32_t>(lengths.data, count);
 }
 
-}  // namespace
-}  // namespace recfuse::cpu
+}  // namespace recfuse::RECFUSE_SIMD

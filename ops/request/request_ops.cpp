@@ -1,0 +1,74 @@
+// The ops that look into a request, or call an object. They exist only in graphs.
+#include <torch/csrc/jit/runtime/custom_operator.h>
+
+#include "ops/core/node_plan.h"
+#include "ops/core/tensors.h"
+#include "ops/request/request_probe.h"
+
+namespace recfuse {
+namespace {
+
+namespace jit = torch::jit;
+
+std::shared_ptr<const RequestMatcher> parseMatcher(std::string_view plan) {
+  return std::make_shared<RequestMatcher>(decodePlan<RequestPlan>(plan));
+}
+
+void requestMatches(jit::Stack& stack) {
+  const auto& matcher =
+      parsedPlan<RequestMatcher>(jit::peek(stack, 0, 3), "request_matches", parseMatcher);
+  const TensorSpan constants(jit::peek(stack, 1, 3));
+  const bool matches =
+      matcher.matches(constants.empty() ? c10::kCPU : constants[0].device(), stack.back());
+  jit::drop(stack, 3);
+  stack.emplace_back(matches);
+}
+
+std::shared_ptr<const std::vector<c10::IValue>> parseKeys(std::string_view plan) {
+  const std::vector<std::string> keys = decodePlan<KeysPlan>(plan).keys;
+  return std::make_shared<std::vector<c10::IValue>>(keys.begin(), keys.end());
+}
+
+void dictValues(jit::Stack& stack) {
+  const auto dict = jit::pop(stack).toGenericDict();
+  const auto& keys = parsedPlan<std::vector<c10::IValue>>(stack.back(), "dict_values", parseKeys);
+  c10::impl::GenericList values(c10::TensorType::get());
+  values.reserve(keys.size());
+  for (const c10::IValue& key : keys) {
+    const auto found = dict.find(key);
+    TORCH_CHECK(found != dict.end(), "KeyError: ", key.toStringRef());
+    values.push_back(found->value());
+  }
+  stack.back() = values;
+}
+
+template <auto Parse, void (*Run)(jit::Stack&)>
+jit::Operation createChecked(const jit::Node* node) {
+  if (const std::string* plan = constantPlan(node)) Parse(*plan);
+  return {Run};
+}
+
+// Static Runtime refuses prim::CallMethod, but runs the same call when an op makes it.
+void callMethod(jit::Stack& stack) {
+  const auto arguments = jit::pop(stack).toTuple();
+  const c10::IValue name = jit::pop(stack);
+  jit::Stack call{jit::pop(stack)};
+  call.insert(call.end(), arguments->elements().begin(), arguments->elements().end());
+  jit::Function& method = call[0].toObjectRef().type()->getMethod(name.toStringRef());
+  method.getSchema().checkAndNormalizeInputs<c10::Type>(call);
+  method.run(call);
+  stack.push_back(std::move(call.back()));
+}
+
+const jit::RegisterOperators kRequestOps({
+    jit::Operator("recfuse::request_matches(str plan, Tensor[] constants, Any arguments) -> bool",
+                  createChecked<parseMatcher, requestMatches>,
+                  c10::AliasAnalysisKind::PURE_FUNCTION),
+    jit::Operator("recfuse::dict_values(str plan, Dict(str, Tensor) dict) -> Tensor(*)[]",
+                  createChecked<parseKeys, dictValues>, c10::AliasAnalysisKind::FROM_SCHEMA),
+    jit::Operator("recfuse::call_method(Any object, str name, Any arguments) -> Any",
+                  jit::Operation(callMethod), c10::AliasAnalysisKind::CONSERVATIVE),
+});
+
+}  // namespace
+}  // namespace recfuse

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import recfuse
+from tools.rankers import RANKERS
 from tools.workloads import WORKLOADS, write
 
 pytest.register_assert_rewrite("support")
@@ -17,12 +18,12 @@ def _seed():
 
 @pytest.fixture(scope="session")
 def workload_file(tmp_path_factory):
-    """Exports a reference model once. Its requests are beside it, in NAME.requests.pt."""
+    """Exports a workload or a ranker once. Its requests are beside it, in NAME.requests.pt."""
     folder = tmp_path_factory.mktemp("workloads")
 
     def export(name):
         if not (folder / f"{name}.pt").exists():
-            write(name, WORKLOADS[name], folder)
+            write(name, (WORKLOADS | RANKERS)[name], folder)
         return folder / f"{name}.pt"
 
     return export

@@ -7,9 +7,10 @@ tuples for forward, saved with torch.save). Needs torch, torchrec and fbgemm_gpu
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +23,22 @@ from torchrec.modules.regroup import KTRegroupAsDict
 
 ROWS = 1000
 Request = dict[str, Tensor]
+Arguments = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Workload:
     model: Callable[[], torch.jit.ScriptModule]
-    request: Callable[[int], Request]
+    request: Callable[[int], Request | Tensor]
+    # What forward takes after the request.
+    other_arguments: Arguments = ()
+
+    def arguments(self, batch: int) -> Arguments:
+        return self.request(batch), *self.other_arguments
+
+    def samples(self) -> list[Arguments]:
+        """Requests to guide a rewrite. Their batches differ, so that it assumes none."""
+        return [self.arguments(batch) for batch in (32, 1, 7)]
 
 
 def names(count: int, prefix: str = "f") -> list[str]:
@@ -60,9 +71,22 @@ def packed_request(features: int, batch: int) -> Request:
     return {"dense": torch.randn(batch, 13), "lengths": lengths, "values": values}
 
 
-def export(model: nn.Module, warm_up: Request) -> torch.jit.ScriptModule:
+def joined_ids(request: Request, keys: list[str]) -> KeyedJaggedTensor:
+    """From a request that has two tensors for each feature."""
+    values = [request[f"{key}.values"] for key in keys]
+    lengths = [request[f"{key}.lengths"] for key in keys]
+    return KeyedJaggedTensor(
+        keys=keys,
+        values=torch.cat(values, dim=-1),
+        lengths=torch.cat(lengths, dim=-1),
+        stride=lengths[0].size(0),
+        length_per_key=[part.numel() for part in values],
+    )
+
+
+def export(model: nn.Module, *warm_up: object) -> torch.jit.ScriptModule:
     """TorchRec's inference recipe: one warm-up call, an FX trace, then script."""
-    model.eval()(warm_up)
+    model.eval()(*warm_up)
     graph = Tracer(leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]).trace(model)
     return torch.jit.script(torch.fx.GraphModule(model, graph)).eval()
 
@@ -148,22 +172,11 @@ class Ranker(nn.Module):
         self.deep = nn.Sequential(nn.Linear(2093, 64), nn.ReLU(), nn.Linear(64, 1))
         self.wide = nn.Linear(960, 1)
 
-    def ids(self, request: Request, keys: list[str]) -> KeyedJaggedTensor:
-        values = [request[f"{key}.values"] for key in keys]
-        lengths = [request[f"{key}.lengths"] for key in keys]
-        return KeyedJaggedTensor(
-            keys=keys,
-            values=torch.cat(values, dim=-1),
-            lengths=torch.cat(lengths, dim=-1),
-            stride=lengths[0].size(0),
-            length_per_key=[part.numel() for part in values],
-        )
-
     def forward(self, request: Request) -> dict[str, Tensor]:
         dense = request["dense"]
-        user = self.user(self.ids(request, sorted(self.USER)))
+        user = self.user(joined_ids(request, sorted(self.USER)))
         pooled = [
-            self.item(self.ids(request, sorted(self.ITEM))),
+            self.item(joined_ids(request, sorted(self.ITEM))),
             KeyedTensor(user.keys(), user.length_per_key(), user.values().tile(dense.size(0), 1)),
             KeyedTensor(["dense"], [13], dense),
         ]
@@ -186,8 +199,10 @@ def sharded(model: nn.Module) -> nn.Module:
     return shard_quant_model(quantized, compute_device="cpu", sharding_device="cpu")[0]
 
 
-def workload(model: Callable[[], nn.Module], request: Callable[[int], Request]) -> Workload:
-    return Workload(lambda: export(model(), request(4)), request)
+def workload(
+    model: Callable[[], nn.Module], request: Callable[[int], Request], *other_arguments: object
+) -> Workload:
+    return Workload(lambda: export(model(), request(4), *other_arguments), request, other_arguments)
 
 
 def dlrm_request(batch: int) -> Request:
@@ -214,12 +229,16 @@ def write(name: str, chosen: Workload, folder: Path) -> None:
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
     chosen.model().save(str(folder / f"{name}.pt"))
-    torch.save([(chosen.request(batch),) for batch in (32, 1, 7)], folder / f"{name}.requests.pt")
+    torch.save(chosen.samples(), folder / f"{name}.requests.pt")
+
+
+def main(workloads: Mapping[str, Workload], usage: str) -> None:
+    if len(sys.argv) < 2:
+        sys.exit(usage)
+    for name in sys.argv[2:] or workloads:
+        write(name, workloads[name], Path(sys.argv[1]))
+        print(name)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    for name in sys.argv[2:] or WORKLOADS:
-        write(name, WORKLOADS[name], Path(sys.argv[1]))
-        print(name)
+    main(WORKLOADS, __doc__)

@@ -1,25 +1,26 @@
 import argparse
 import logging
-import platform
 import warnings
-from pathlib import Path
 
 import torch
 
-from tools.bench.models import models, throughput
+from tools.bench import machine
+from tools.bench.lookups import lookups
+from tools.bench.models import models, rankers, throughput
+from tools.bench.public import public
+from tools.bench.quantized import quantized
 from tools.bench.regroup import regroup, training
 from tools.bench.rewriting import rewriting
-from tools.bench.sparse import lookups, small_ops
+from tools.bench.settings import Settings
+from tools.bench.sparse import small_ops
+from tools.public_models import CASES
+from tools.rankers import RANKERS
+from tools.workloads import WORKLOADS
 
-USUAL = {
-    each.__name__: each for each in (models, throughput, regroup, training, small_ops, lookups)
-}
+OF_MODELS = {each.__name__: each for each in (public, rankers, models, throughput)}
+OF_OPS = {each.__name__: each for each in (regroup, training, small_ops, lookups, quantized)}
+USUAL = {**OF_MODELS, **OF_OPS}
 SECTIONS = {**USUAL, "rewriting": rewriting}
-
-
-def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
 
 
 def main() -> None:
@@ -27,16 +28,27 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=SECTIONS, help="rewriting takes 10 GB, and runs only if named"
     )
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=[],
+        choices=[*CASES, *RANKERS, *WORKLOADS],
+        metavar="NAME",
+        help="only the rows of these models: %(choices)s",
+    )
     parser.add_argument("--seconds", type=float, default=0.6, help="for each row")
-    parser.add_argument("--quick", action="store_true", help="one small case of each section")
+    parser.add_argument(
+        "--quick", action="store_true", help="one small case of each section, and no AOTInductor"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    print(f"{processor()}, {torch.ops.recfuse.simd()} kernels, torch {torch.__version__}")
-    for name in options.only or (SECTIONS if options.quick else USUAL):
-        SECTIONS[name](options.seconds, options.quick)
+    print(machine.description())
+    by_default = OF_MODELS if options.models else SECTIONS if options.quick else USUAL
+    for name in options.only or by_default:
+        SECTIONS[name](Settings(options.seconds, options.quick, options.models))
 
 
 main()

@@ -7,6 +7,7 @@ from torchrec.modules.regroup import KTRegroupAsDict
 
 import recfuse
 from tools.bench.layouts import Layout
+from tools.bench.settings import Settings
 from tools.bench.timing import (
     Contender,
     fastest,
@@ -116,7 +117,7 @@ def regroup_row(batch: int, layout: Layout, seconds: float) -> None:
     )
 
 
-def regroup(seconds: float, quick: bool) -> None:
+def regroup(settings: Settings) -> None:
     one_thread = [(each, False) for each in CASES] + [
         (each, True) for each in CASES_WITH_DUPLICATES
     ]
@@ -135,8 +136,8 @@ def regroup(seconds: float, quick: bool) -> None:
             "time / copy",
             "allocated / outputs",
         )
-        for (batch, features, width), duplicates in cases[:1] if quick else cases:
-            regroup_row(batch, Layout(features, width, duplicates), seconds)
+        for (batch, features, width), duplicates in cases[:1] if settings.quick else cases:
+            regroup_row(batch, Layout(features, width, duplicates), settings.seconds)
     torch.set_num_threads(1)
 
 
@@ -164,7 +165,7 @@ def training_ways(layout: Layout, batch: int) -> dict[str, Contender]:
     return {name: step(name) for name in modules}
 
 
-def training(seconds: float, quick: bool) -> None:
+def training(settings: Settings) -> None:
     heading(
         "RegroupAsDict, forward + backward at batch 512, width 16",
         "features",
@@ -173,7 +174,7 @@ def training(seconds: float, quick: bool) -> None:
         "recfuse µs",
         "speed-up",
     )
-    for features in [8] if quick else [80, 320, 1280]:
-        times = race(training_ways(Layout(features, 16), 512), seconds)
+    for features in [8] if settings.quick else [80, 320, 1280]:
+        times = race(training_ways(Layout(features, 16), 512), settings.seconds)
         way, best = fastest(times, ["KTRegroupAsDict", "KeyedTensor.regroup"])
         row(features, way, micros(best), micros(times["recfuse"]), ratio(best, times["recfuse"]))

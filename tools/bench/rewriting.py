@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 
 from recfuse_command import native_root
+from tools.bench.settings import Settings
 from tools.bench.timing import heading, row
 from tools.workloads import ROWS, Request, names, packed_request, workload, write
 
@@ -59,8 +60,10 @@ def measure(features: int, rows: int, width: int, folder: Path) -> None:
     row(features, f"{alone:.1f}", f"{seconds:.1f}", *sizes)
 
 
-def rewriting(seconds: float, quick: bool) -> None:
+def rewriting(settings: Settings) -> None:
     heading("Rewriting", "features", "explain s", "optimize s", "input MB", "output MB", "peak MB")
-    for shape in [(4, ROWS, 4)] if quick else [(200, ROWS, 4), (2000, ROWS, 4), (8, 1 << 21, 64)]:
+    for shape in (
+        [(4, ROWS, 4)] if settings.quick else [(200, ROWS, 4), (2000, ROWS, 4), (8, 1 << 21, 64)]
+    ):
         with tempfile.TemporaryDirectory() as folder:
             measure(*shape, Path(folder))

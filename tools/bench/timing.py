@@ -1,5 +1,6 @@
 """Races contenders against each other in one interleaved run, and prints tables."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -56,15 +57,17 @@ def from_python(call: Callable[[], object]) -> Contender:
 
 def fastest(times: Mapping[str, float], names: Sequence[str]) -> tuple[str, float]:
     name = min((name for name in names if name in times), key=times.__getitem__)
-    return name, times[name]
+    return name if math.isfinite(times[name]) else "none", times[name]
 
 
 def micros(value: float) -> str:
+    if math.isinf(value):
+        return "fails"
     return f"{value:,.1f}" if value < 100 else f"{value:,.0f}"
 
 
 def ratio(slow: float, fast: float) -> str:
-    return f"{slow / fast:.2f}x"
+    return f"{slow / fast:.2f}x" if math.isfinite(slow + fast) else "-"
 
 
 def heading(title: str, *columns: str) -> None:

@@ -1,0 +1,105 @@
+"""ONNX Runtime and AOTInductor, on one thread, each with one build for all batch sizes."""
+
+import contextlib
+import hashlib
+import io
+from functools import partial
+from pathlib import Path
+
+import onnxruntime
+import torch
+from torch import Tensor, nn
+from torch._inductor import aoti_compile_and_package, aoti_load_package
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.export import Dim, ExportedProgram
+
+from tools.bench.lineup import Entry, Way
+from tools.bench.machine import processor
+from tools.bench.timing import from_python
+from tools.public_models import Case, Request
+from tools.workloads import Arguments
+
+# If it equalled the width of a layer, an exporter could take the batch for that constant.
+EXAMPLE_BATCH = 41
+
+
+def tensors_of(request: Request) -> tuple[Tensor, ...]:
+    return tuple(request.values()) if isinstance(request, dict) else (request,)
+
+
+class Positional(nn.Module):
+    """The model with an argument for each tensor of its request, which is how the peers call it."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        request = case.request(EXAMPLE_BATCH)
+        self.model = case.portable or case.model
+        self.keys = list(request) if isinstance(request, dict) else None
+        self.example = tensors_of(request)
+        self.eval()
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.model(dict(zip(self.keys, tensors, strict=True)) if self.keys else tensors[0])
+
+
+def onnx_runtime(case: Case) -> Way:
+    model, file = Positional(case), io.BytesIO()
+    names = [f"input{i}" for i in range(len(model.example))]
+    # Axes of one length share a name, which tells the optimizer that they are equal.
+    axes = {name: {0: f"rows{len(each)}"} for name, each in zip(names, model.example, strict=True)}
+    torch.onnx.export(
+        model,
+        model.example,
+        file,  # type: ignore[arg-type]
+        input_names=names,
+        dynamic_axes=axes,
+        dynamo=False,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+
+    def enter(arguments: Arguments) -> Entry:
+        tensors = dict(zip(names, tensors_of(*arguments), strict=True))
+        # The export drops an input that the model does not read.
+        arrays = {each.name: tensors[each.name].numpy() for each in session.get_inputs()}
+        call = partial(session.run, [session.get_outputs()[0].name], arrays)
+        return Entry(lambda: torch.from_numpy(call()[0]), from_python(call))
+
+    return enter
+
+
+def package_path(program: ExportedProgram, options: dict[str, bool]) -> Path:
+    """In Inductor's cache, under a name that changes with all that the package is made from."""
+    recipe = (torch.__version__, processor(), options, program.graph_module.code)
+    digest = hashlib.sha256(repr(recipe).encode())
+    for tensor in (*program.state_dict.values(), *program.constants.values()):
+        digest.update(tensor.detach().numpy().tobytes())
+    return Path(cache_dir()) / f"recfuse-bench-{digest.hexdigest()[:32]}.pt2"
+
+
+@torch.no_grad()
+def aot_inductor(case: Case, max_autotune: bool) -> Way:
+    model = Positional(case)
+    # Unlike Dim.AUTO, this raises if the model fixes the batch.
+    shapes = (tuple({0: Dim.DYNAMIC} for _ in model.example),)
+    program = torch.export.export(model, model.example, dynamic_shapes=shapes)
+    options = {"freezing": True, "max_autotune": max_autotune}
+    path = package_path(program, options)
+    if not path.exists():
+        unfinished = path.with_suffix(".unfinished.pt2")
+        # Tuning reports each of its trials, which would land inside the table.
+        with contextlib.redirect_stderr(io.StringIO()):
+            aoti_compile_and_package(
+                program, package_path=str(unfinished), inductor_configs=dict(options)
+            )
+        unfinished.rename(path)
+    # The loader is called directly: its wrapper parses the call's signature on every call.
+    loader = aoti_load_package(str(path), run_single_threaded=True).loader
+
+    def enter(arguments: Arguments) -> Entry:
+        call = partial(loader.run, list(tensors_of(*arguments)))
+        return Entry(lambda: call()[0], from_python(call))
+
+    return enter

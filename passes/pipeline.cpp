@@ -137,7 +137,7 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
   while (true) {
     Assumptions assumptions =
         device == DeviceRule::Any || !options.unroll ? Assumptions() : Assumptions(samples, device);
-    Facts facts(assumptions, distrust);
+    Facts facts(assumptions, distrust, constants);
     Remarks remarks = giveUps;
     Specialized specialized;
     try {

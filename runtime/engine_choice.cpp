@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "passes/analysis/facts.h"
 #include "passes/rules/effects.h"
 
 namespace recfuse {
@@ -51,8 +50,7 @@ bool isUnsettled(Node* node) {
   if (node->kind() == c10::prim::If) return !isGuard(node) && !isCheck(node);
   // Static Runtime moves dict reads ahead of writes, and believes a schema that hides a view. The
   // repair of bad ids is the one write that it is known to get right.
-  if (node->kind() == c10::prim::RaiseException || isOp(node, "fbgemm::bounds_check_indices"))
-    return false;
+  if (node->kind() == c10::prim::RaiseException || hasTrait(node, kRepairs)) return false;
   return node->kind() == c10::prim::Loop || hasEffect(node) || isPooledPermute(node);
 }
 

@@ -137,8 +137,7 @@ void Aliases::noteEffects(Node* node) {
       forEachMutable(input, [&](Value* part) { groups_[find(part)].layoutRead = true; });
     }
   }
-  if (isOp(node, "aten::view") || isOp(node, "aten::view_as"))
-    groups_[find(node->input(0))].viewed = true;
+  if (hasTrait(node, kNeedsStrides)) groups_[find(node->input(0))].viewed = true;
   // One error may stand in for another.
   if (node->kind() == c10::prim::RaiseException || !hasEffect(node)) return;
   const bool trusted = isTrusted(node);
@@ -146,10 +145,7 @@ void Aliases::noteEffects(Node* node) {
   for (size_t i = 0; i < node->inputs().size(); ++i) {
     if (!writesTo(node, i)) continue;
     const TypePtr& type = node->input(i)->type();
-    // aten's ops on a list change the list; aten::_foreach_add_ and unknown ops change its tensors.
-    const bool onlyContainer = trusted && isContainer(type) &&
-                               !nameOf(node).starts_with("aten::_foreach") &&
-                               !nameOf(node).starts_with("fbgemm::");
+    const bool onlyContainer = trusted && isContainer(type) && !writesToItems(node, i);
     forEachMutable(node->input(i), [&](Value* part) {
       const size_t index = find(part);
       groups_[index].writers.push_back(node);

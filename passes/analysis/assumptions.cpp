@@ -27,6 +27,24 @@ Assumptions::Assumptions(const std::vector<std::vector<c10::IValue>>& samples, D
     parts_[0].samples.emplace_back(c10::ivalue::Tuple::create(sample));
 }
 
+size_t Assumptions::beginAttempt() {
+  ++attempts_;
+  return undo_.size();
+}
+
+void Assumptions::endAttempt(size_t mark, bool succeeded) {
+  for (; !succeeded && undo_.size() > mark; undo_.pop_back()) undo_.back()();
+  if (--attempts_ == 0) undo_.clear();
+}
+
+Assumptions::Part& Assumptions::edit(PartId id) {
+  onUndo([this, id, expected = parts_[id].expected, guarded = parts_[id].guarded] {
+    parts_[id].expected = expected;
+    parts_[id].guarded = guarded;
+  });
+  return parts_[id];
+}
+
 PartId Assumptions::part(PartId parent, const c10::IValue& indexOrKey, const c10::TypePtr& type) {
   RequestPart place{.parent = parent};
   if (indexOrKey.isString()) {
@@ -61,7 +79,7 @@ bool Assumptions::canGuard(PartId id) const {
 
 void Assumptions::guardPart(PartId id, Presence presence) {
   if (parts_[id].guarded) return;
-  parts_[id].guarded = true;
+  edit(id).guarded = true;
   parts_[id].expected.presence = presence;
   guardPart(parts_[id].expected.parent, Presence::Present);
 }
@@ -91,7 +109,7 @@ std::optional<std::string> Assumptions::settleText(PartId id) {
     const auto& sample = part.samples[i];
     return sample && sample->isString() ? std::optional(sample->toStringRef()) : std::nullopt;
   });
-  if (text && assumePresent(id)) part.expected.text = text;
+  if (text && assumePresent(id)) edit(id).expected.text = text;
   return part.expected.text;
 }
 
@@ -110,7 +128,7 @@ bool Assumptions::assumeDtype(PartId part, DtypeSet dtypes) {
     return (dtypeBit(sample.scalar_type()) & both) != 0;
   };
   if (both == 0 || !assumeOfTensor(part, fits)) return false;
-  parts_[part].expected.dtypes = both;
+  edit(part).expected.dtypes = both;
   return true;
 }
 
@@ -124,14 +142,15 @@ void Assumptions::settleDtype(PartId id) {
 }
 
 bool Assumptions::assumeContiguous(PartId part) {
-  bool& contiguous = parts_[part].expected.contiguous;
-  contiguous = contiguous || assumeOfTensor(part, [](const at::Tensor& sample) {
-                 return sample.is_contiguous();
-               });
-  return contiguous;
+  if (parts_[part].expected.contiguous) return true;
+  const auto isContiguous = [](const at::Tensor& sample) { return sample.is_contiguous(); };
+  if (!assumeOfTensor(part, isContiguous)) return false;
+  edit(part).expected.contiguous = true;
+  return true;
 }
 
 DeviceRule Assumptions::assumeDevice() {
+  if (!usesDevice_) onUndo([this] { usesDevice_ = false; });
   usesDevice_ = enabled();
   return device_;
 }
@@ -263,10 +282,15 @@ bool Assumptions::add(const Condition& condition) {
   };
   if (!samplesAllow(holds)) return false;
   for (const PartId part : parts) guardPart(part, Presence::Present);
+  onUndo([this, known = knowledge_.size()] {
+    conditions_.pop_back();
+    knowledge_.forgetAfter(known);
+  });
   conditions_.push_back(resolved);
   knowledge_.learn(resolved);
   const auto& terms = resolved.sum.terms;
   if (resolved.relation == Relation::Zero && terms.size() == 1 && std::abs(terms[0].second) == 1) {
+    onUndo([this, id = terms[0].first] { quantities_[id].pinned.reset(); });
     quantities_[terms[0].first].pinned = -resolved.sum.constant * terms[0].second;
   }
   return true;

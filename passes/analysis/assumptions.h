@@ -20,6 +20,15 @@ class Assumptions {
 
   bool enabled() const { return device_ != DeviceRule::Any; }
 
+  // Attempts nest. One that fails takes back all that was assumed since its mark.
+  size_t beginAttempt();
+  void endAttempt(size_t mark, bool succeeded);
+  // Runs `forget` if an assumption that was made before now is taken back.
+  template <class Forget>
+  void ifWithdrawn(const Forget& forget) {
+    if (!undo_.empty()) undo_.emplace_back(forget);
+  }
+
   // Names a place in the request, and assumes nothing. Part 0 is the tuple of arguments.
   PartId part(PartId parent, const c10::IValue& indexOrKey, const c10::TypePtr& type);
 
@@ -80,6 +89,12 @@ class Assumptions {
   };
 
   size_t sampleCount() const { return parts_[0].samples.size(); }
+  template <class Undo>
+  void onUndo(const Undo& undo) {
+    if (attempts_ > 0) undo_.emplace_back(undo);
+  }
+  // For changing what is expected of a part.
+  Part& edit(PartId part);
   bool samplesAllow(const std::function<bool(size_t sample)>& holds) const;
   bool canGuard(PartId part) const;
   bool assumeOfTensor(PartId part, const std::function<bool(const at::Tensor&)>& holds);
@@ -100,6 +115,8 @@ class Assumptions {
   std::vector<Condition> conditions_;
   Knowledge knowledge_;
   size_t revision_ = 0;
+  int attempts_ = 0;
+  std::vector<std::function<void()>> undo_;
 };
 
 }  // namespace recfuse

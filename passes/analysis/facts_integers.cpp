@@ -198,31 +198,7 @@ std::optional<int64_t> Facts::listLength(Value* list) {
   if (const auto part = distrust_.requestContainers ? std::nullopt : partOf(list)) {
     return asNumber(assumptions_.settle(assumptions_.measure(Measure::Kind::Length, *part)));
   }
-  const auto lengthOf = [&](Value* other) -> std::optional<int64_t> {
-    if (const auto elements = listElements(other)) return elements->size();
-    const bool isFixed = isOp(other->node(), "prim::tolist") ? makerOfList(other, node) != nullptr
-                                                             : partOf(other).has_value();
-    return isFixed ? listLength(other) : std::nullopt;
-  };
-  if (isSplit(node) && !isInt(node->input(1))) return lengthOf(node->input(1));
-  if (isOp(node, "fbgemm::permute_multi_embedding") || isOp(node, "fbgemm::regroup_keyed_tensor")) {
-    Node* planner = node->inputs().back()->node();
-    return lengthOf(
-        (isOp(planner, "fbgemm::kt_regroup_arguments") ? planner : node)->inputs().back());
-  }
-  if (distrust_.shapes || node->inputs().empty() || !isTensor(node->input(0))) return std::nullopt;
-  Value* tensor = node->input(0);
-  if (isOp(node, "aten::size")) return shape(tensor).knownRank();
-  if (isOp(node, "prim::tolist")) return asNumber(size(tensor, 0));
-  const bool unbinds = isOp(node, "aten::unbind");
-  if (!unbinds && !isSplit(node) && !isOp(node, "aten::chunk")) return std::nullopt;
-  const auto along = dimension(tensor, node->inputs().back());
-  const auto extent = along ? settledSize(tensor, *along) : std::nullopt;
-  if (unbinds || !extent) return extent;
-  const int64_t given = constantInt(node->input(1)).value_or(0);
-  if (given <= 0 || given > kMaxPlanValue || *extent == 0) return std::nullopt;
-  const int64_t step = isSplit(node) ? given : (*extent + given - 1) / given;
-  return (*extent + step - 1) / step;
+  return ask(&Rule::length, node, list);
 }
 
 }  // namespace recfuse

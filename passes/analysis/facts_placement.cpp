@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "passes/analysis/facts.h"
-#include "passes/rules/effects.h"
 
 namespace recfuse {
 
@@ -36,12 +35,12 @@ bool Facts::computeIsOnModelDevice(Value* value) {
   }
   if (node->kind() == c10::prim::unchecked_cast || isOp(node, "prim::device"))
     return isHere(node->input());
-  if (isOp(node, "aten::cpu") || isOp(node, "prim::NumToTensor")) return modelIsOnCpu();
+  if (hasTrait(node, kToHost)) return modelIsOnCpu();
 
   // Other ops put their results where they are told, or else where their inputs are. Private ones
   // have ways of their own, and the items of a container may have changed.
   if (!isTrusted(node) || node->kind().is_prim() || node->maybeSchema() == nullptr ||
-      nameOf(node).starts_with("aten::_") || isOp(node, "aten::cuda") ||
+      nameOf(node).starts_with("aten::_") || hasTrait(node, kToGpu) ||
       !holdsTensor(value->type()) || node->schema().returns()[0].type()->hasFreeVariables()) {
     return false;
   }
@@ -57,27 +56,10 @@ bool Facts::computeIsOnModelDevice(Value* value) {
 
 bool Facts::isContiguous(Value* tensor) {
   if (isShapeIgnored(tensor)) return false;
-  const auto rank = shape(tensor).knownRank();
+  measured_.insert(tensor->unique());
   if (const auto constant = constantTensor(tensor)) return constant->is_contiguous();
   if (const auto part = partOf(tensor)) return assumptions_.assumeContiguous(*part);
-  Node* node = unpackedFrom(tensor) != nullptr ? unpackedFrom(tensor) : tensor->node();
-  const std::string_view name = nameOf(node);
-  static const Names kFresh{"aten::cumsum",
-                            "aten::embedding",
-                            "aten::embedding_bag",
-                            "aten::linear",
-                            "fbgemm::permute_1D_sparse_data",
-                            "fbgemm::permute_2D_sparse_data",
-                            "fbgemm::permute_multi_embedding"};
-  if (kFresh.contains(name) || isFbgemmScan(node) || isTableBatchedLookup(node)) return true;
-  // Only from four dimensions up can cat choose another memory format.
-  if (isCat(node)) return rank && *rank < 4;
-  if (name == "aten::diff" || name == "aten::clamp") return rank == 1;
-  const bool keepsOrder = name == "aten::view" || name == "aten::reshape" || name == "aten::relu" ||
-                          (name == "aten::to" && !isGiven(argument(node, "memory_format"))) ||
-                          (name == "aten::slice" && constantInt(node->input(1)) == 0 &&
-                           constantInt(node->inputs().back()) == 1);
-  return keepsOrder && isTensor(node->input(0)) && isContiguous(node->input(0));
+  return askMaker(&Rule::contiguous, tensor);
 }
 
 }  // namespace recfuse

@@ -3,38 +3,6 @@
 
 namespace recfuse {
 
-bool isSplit(const Node* node) {
-  return (isOp(node, "aten::split") || isOp(node, "aten::split_with_sizes")) &&
-         isTensor(node->input(0));
-}
-
-bool isCat(const Node* node) {
-  static const Names kCats{"aten::cat", "aten::concat", "aten::concatenate"};
-  return kCats.contains(nameOf(node)) && node->inputs().size() == 2 && isInt(node->input(1));
-}
-
-bool isFbgemmScan(const Node* node) {
-  static const Names kScans{"fbgemm::asynchronous_complete_cumsum",
-                            "fbgemm::asynchronous_exclusive_cumsum",
-                            "fbgemm::asynchronous_inclusive_cumsum"};
-  return kScans.contains(nameOf(node));
-}
-
-bool isPooledPermute(const Node* node) {
-  return nameOf(node).starts_with("fbgemm::permute_pooled_embs") ||
-         nameOf(node).starts_with("fbgemm::permute_duplicate_pooled_embs");
-}
-
-bool isJaggedPermute(const Node* node) {
-  static const Names kPermutes{"fbgemm::permute_1D_sparse_data", "fbgemm::permute_2D_sparse_data",
-                               "fbgemm::permute_sparse_data"};
-  return kPermutes.contains(nameOf(node));
-}
-
-bool isTableBatchedLookup(const Node* node) {
-  return isOp(node, "fbgemm::int_nbit_split_embedding_codegen_lookup_function");
-}
-
 std::optional<PartId> Facts::itemOf(Value* container, const IValue& indexOrKey,
                                     const TypePtr& type) {
   const c10::TypeKind kind = container->type()->kind();
@@ -68,6 +36,11 @@ std::optional<PartId> Facts::partOf(Value* value) {
       (node->kind() == c10::aten::__getitem__ && isContainer(node->input(0)->type()));
   const auto key = indexes ? jit::toIValue(node->input(1)) : std::nullopt;
   return key ? itemOf(node->input(0), *key, value->type()) : std::nullopt;
+}
+
+bool Facts::assumePresent(Value* value) {
+  const auto part = partOf(value);
+  return part && assumptions_.assumePresent(*part);
 }
 
 // `key in request` and `argument is None`.

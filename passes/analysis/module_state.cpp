@@ -1,6 +1,5 @@
 #include "passes/analysis/module_state.h"
 
-#include <ATen/ops/empty.h>
 #include <torch/custom_class.h>
 
 #include "passes/analysis/aliases.h"
@@ -58,23 +57,6 @@ void ModuleState::setName(const at::Tensor& tensor, std::string name) {
 std::string ModuleState::nameOfTensor(const at::Tensor& tensor) const {
   const auto found = names_.find(tensor.unsafeGetTensorImpl());
   return found == names_.end() ? "" : found->second;
-}
-
-ConstantPool::ConstantPool() : tensors_{at::empty({0})} {}
-
-size_t ConstantPool::indexOf(const at::Tensor& tensor) {
-  const auto [found, added] = indices_.try_emplace(tensor.unsafeGetTensorImpl(), tensors_.size());
-  if (added) tensors_.push_back(tensor);
-  return found->second;
-}
-
-Value* ConstantPool::listIn(Graph& graph) {
-  Node* first = *graph.nodes().begin();
-  if (first->kind() == c10::prim::GetAttr && first->s(c10::attr::name) == kAttribute)
-    return first->output();
-  Value* list = Builder(first).op("prim::GetAttr", graph.inputs()[0], c10::ListType::ofTensors());
-  list->node()->s_(c10::attr::name, kAttribute);
-  return list;
 }
 
 }  // namespace recfuse

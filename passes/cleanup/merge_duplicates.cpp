@@ -64,9 +64,6 @@ class DuplicateMerger {
   }
 
   bool isShareable(Node* node) const {
-    static const Names kViews{"aten::__getitem__", "aten::narrow",    "aten::select",
-                              "aten::slice",       "aten::view",      "aten::unbind",
-                              "prim::GetAttr",     "prim::ListUnpack"};
     const c10::Symbol kind = node->kind();
     // The key leaves out attributes, such as the types of an isinstance or the mark on a mutable
     // list.
@@ -74,7 +71,7 @@ class DuplicateMerger {
         (kind == c10::prim::GetAttr ? attributesChange_ : node->hasAttributes())) {
       return false;
     }
-    const bool isView = kViews.contains(nameOf(node)) || isSplit(node);
+    const bool isView = hasTrait(node, kView);
     return std::ranges::all_of(node->outputs(), [&](Value* output) {
       if (kind == c10::prim::ListConstruct || kind == c10::prim::GetAttr) return true;
       if (isTensor(output)) {

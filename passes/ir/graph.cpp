@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "ops/core/fused_op.h"
-#include "passes/rules/effects.h"
 
 namespace recfuse {
 namespace {
@@ -112,17 +111,9 @@ std::optional<c10::ArrayRef<Value*>> listElements(Value* list) {
   return list->node()->inputs();
 }
 
-Node* unpackedFrom(Value* piece) {
-  Node* unpack = piece->node();
-  return unpack->kind() == c10::prim::ListUnpack ? makerOfList(unpack->input(), unpack) : nullptr;
-}
-
-Node* makerOfList(Value* list, Node* reader) {
-  const bool stable = list->node()->owningBlock() == reader->owningBlock() &&
-                      std::ranges::all_of(list->uses(), [](const jit::Use& use) {
-                        return onlyReads(use.user, use.offset);
-                      });
-  return stable ? list->node() : nullptr;
+bool isFused(const Node* node, std::string_view family) {
+  return nameOf(node).starts_with("recfuse::") &&
+         isOp(node, fixedOpName(family, node->outputs().size()));
 }
 
 Node* onlyUser(const Value* value) {

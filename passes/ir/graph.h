@@ -63,6 +63,9 @@ std::optional<std::string> constantString(const Value* value);
 std::optional<at::Tensor> constantTensor(const Value* value);
 std::optional<std::vector<int64_t>> constantInts(Value* list);
 
+// Whether the node is our op of that name, in a form with numbered results.
+bool isFused(const Node* node, std::string_view family);
+
 // The plan of a fused node.
 template <class Plan>
 Plan planOf(const Node* node) {
@@ -71,12 +74,6 @@ Plan planOf(const Node* node) {
 
 // The elements of a list that is built in the graph and never changed.
 std::optional<c10::ArrayRef<Value*>> listElements(Value* list);
-
-// The op that made a list, if nothing can have changed the list before `reader`. Else null.
-Node* makerOfList(Value* list, Node* reader);
-
-// For a piece of `a, b = op(...)`: that op, on the same terms.
-Node* unpackedFrom(Value* piece);
 
 // The node that uses `value`, if there is just one use. Else null.
 Node* onlyUser(const Value* value);

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "passes/analysis/module_state.h"
+#include "passes/ir/constant_pool.h"
 #include "passes/module/guards.h"
 
 namespace recfuse {

@@ -1,15 +1,16 @@
-// What one node can do besides computing its outputs.
+// What one node can do besides computing its outputs, by its rule and its schema.
 #pragma once
 
-#include "passes/ir/graph.h"
+#include "passes/rules/rule.h"
 
 namespace recfuse {
 
-// Whether the node's schema tells the truth about it. Other ops may write to all that they are
-// given.
-bool isTrusted(const Node* node);
+// Whether the op has a rule.
+inline bool isTrusted(const Node* node) { return ruleOf(node) != nullptr; }
 
 bool writesTo(Node* node, size_t input);
+// A write to the tensors in a list, and not to the list.
+bool writesToItems(Node* node, size_t input);
 // A write that may also change the tensor's sizes or strides.
 bool reshapes(Node* node, size_t input);
 // The outputs may share memory with this input, or hold parts of it.
@@ -23,5 +24,14 @@ bool readsLayout(const Node* node);
 bool hasEffect(Node* node);
 // Equal inputs give equal outputs, here and on the server.
 bool isRepeatable(Node* node);
+
+// The op that made a list, if nothing can have changed the list before `reader`. Else null.
+Node* makerOfList(Value* list, Node* reader);
+
+// For a piece of `a, b = op(...)`: that op, on the same terms.
+Node* unpackedFrom(Value* piece);
+
+// The length of a list that the call takes.
+std::optional<int64_t> lengthAt(const Call& call, Value* list);
 
 }  // namespace recfuse

@@ -59,7 +59,9 @@ Abstract Specializer::fromValue(
 }
 
 std::optional<Abstracts> Specializer::unpack(Value* list) {
-  const auto length = isList(list->type()) ? facts_.listLength(list) : std::nullopt;
+  const auto length = isList(list->type())
+                          ? facts_.tentatively([&] { return facts_.listLength(list); })
+                          : std::nullopt;
   if (!length || *length > kMaxKnownItems) return std::nullopt;
   Abstracts items;
   if (*length == 0) return items;

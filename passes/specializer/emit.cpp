@@ -45,7 +45,7 @@ void Specializer::emit(Node* node, const Abstracts& inputs) {
   made->copyAttributes(*node);
   if (node->kind() == c10::prim::DictConstruct) mark(made, Mark::Mutable);
 
-  if (foldIdentity(made)) {
+  if (facts_.tentatively([&] { return foldIdentity(made); })) {
     bind(node, inputs[0]);
     made->destroy();
     return;

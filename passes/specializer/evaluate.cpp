@@ -60,7 +60,8 @@ Specializer::Flow Specializer::runNode(Node* node) {
   const bool done = runPlumbing(node, inputs) || runTypeTest(node, inputs) ||
                     runConstructor(node, inputs) || runAttribute(node, inputs) ||
                     runItemAccess(node, inputs) || runRearrangement(node, inputs) ||
-                    foldDeviceQuery(node, inputs) || fold(node, inputs);
+                    facts_.tentatively([&] { return foldDeviceQuery(node, inputs); }) ||
+                    facts_.tentatively([&] { return fold(node, inputs); });
   if (!done) emit(node, inputs);
   return node->kind() == c10::prim::RaiseException ? Flow::Raises : Flow::Continues;
 }

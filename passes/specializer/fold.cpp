@@ -14,9 +14,6 @@ constexpr size_t kFreeBytes = size_t{64} << 10;
 // Sizes that multiply to more are not even tried.
 constexpr double kMaxFoldedElements = 1 << 26;
 
-const Names kDeviceQueries{"aten::cpu",    "aten::cuda",   "aten::get_device", "aten::is_pinned",
-                           "prim::device", "prim::is_cpu", "prim::is_cuda",    "prim::is_meta"};
-
 size_t bytesIn(const IValue& value, std::unordered_set<const void*>& counted) {
   if (value.isTensor()) {
     const at::Tensor& tensor = value.toTensor();
@@ -94,7 +91,7 @@ bool Specializer::fold(Node* node, const Abstracts& inputs) {
   };
   const bool knownOp = node->maybeSchema() != nullptr || node->kind() == c10::prim::tolist;
   if (std::ranges::any_of(inputs, isUnknown) || !knownOp || options_.neverFold.contains(node) ||
-      kDeviceQueries.contains(nameOf(node)) || !isRepeatable(node)) {
+      hasTrait(node, kAsksDevice) || !isRepeatable(node)) {
     return false;
   }
   // An op that is generic in its items might return one of them, which a copy cannot stand for.

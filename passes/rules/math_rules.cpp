@@ -1,0 +1,223 @@
+// torch's ops that make, copy or compute. Matrix products have no dtype rule, since autocast
+// changes what they return.
+#include <algorithm>
+
+#include "passes/rules/effects.h"
+
+namespace recfuse {
+namespace {
+
+bool takesNoTensor(const Call& call) { return std::ranges::none_of(call.node->inputs(), isTensor); }
+
+bool takesTwoNumbers(const Call& call) {
+  return takesNoTensor(call) && call.node->inputs().size() == 2;
+}
+
+bool dividesNumbers(const Call& call) {
+  return takesNoTensor(call) && constantInt(call.input(1)) > 0;
+}
+
+// An int does not promote a tensor of numbers.
+std::optional<Dtype> dtypeWithInts(const Call& call) {
+  const auto isPlainInt = [](const Value* input) { return isInt(input) || isNone(input); };
+  const bool keeps =
+      isTensor(call.input(0)) && std::ranges::all_of(call.node->inputs().slice(1), isPlainInt) &&
+      call.facts.assumeDtype(call.input(0), kIndexDtypes | kFloatDtypes | dtypeBit(c10::kDouble));
+  return keeps ? dtypeOfFirst(call) : std::nullopt;
+}
+
+bool isOneDimensional(const Call& call) { return call.facts.shape(call.result).knownRank() == 1; }
+
+std::optional<Dtype> dtypeIfNamed(const Call& call) {
+  return isGiven(call.named("dtype")) ? call.dtypeNamedBy(call.named("dtype")) : std::nullopt;
+}
+
+std::optional<Dtype> dtypeOfCast(const Call& call) {
+  if (isGiven(call.named("other"))) return call.dtypeNamedBy(call.named("other"));
+  return isGiven(call.named("dtype")) ? dtypeIfNamed(call) : dtypeOfFirst(call);
+}
+
+bool castKeepsOrder(const Call& call) {
+  return !isGiven(call.named("memory_format")) && firstIsContiguous(call);
+}
+
+bool onlyCasts(const Call& call) { return call.facts.castTarget(call.node) != nullptr; }
+
+template <size_t Input>
+std::optional<Shape> shapeGiven(const Call& call) {
+  return call.ofSizes(call.input(Input));
+}
+
+template <size_t Input>
+bool sizesAreValid(const Call& call) {
+  return call.areSizes(call.input(Input));
+}
+
+std::optional<Shape> shapeOfSum(const Call& call) {
+  const auto dims =
+      constantBool(call.named("keepdim")) == false ? listElements(call.input(1)) : std::nullopt;
+  if (!dims || dims->size() != 1 || !call.shape(0).knownRank()) return std::nullopt;
+  return call.without(call.shape(0), call.facts.dimension(call.input(0), dims->front()));
+}
+
+std::optional<Dtype> dtypeOfSum(const Call& call) {
+  if (!isNone(call.node->inputs().back())) return dtypeIfNamed(call);
+  const auto summed = call.facts.knownDtype(call.input(0));
+  return summed && c10::isIntegralType(*summed, true) ? std::optional(Dtype{c10::kLong})
+                                                      : std::nullopt;
+}
+
+bool sumsKnownDimensions(const Call& call) {
+  if (takesNoTensor(call) || call.node->inputs().size() == 2) return true;
+  const auto dims = constantInts(call.input(1));
+  if (!dims || dims->size() != 1) return false;
+  const int64_t along = dims->front();
+  return call.facts.assume(greater(call.shape(0).rank, number(along < 0 ? -(along + 1) : along)));
+}
+
+bool scansKnownDimension(const Call& call) { return call.hasDimension(1); }
+
+bool isPlainDiff(const Call& call) { return isNone(call.input(3)) && isNone(call.input(4)); }
+
+bool diffOfOrderZero(Node* node, size_t /*input*/) {
+  return constantInt(node->input(1)).value_or(0) == 0;
+}
+
+std::optional<Shape> shapeOfDiff(const Call& call) {
+  if (constantInt(call.input(1)) != 1 || constantInt(call.input(2)) != -1 || !isPlainDiff(call))
+    return std::nullopt;
+  call.facts.assumeRank(call.input(0), 1);
+  const Shape base = call.shape(0);
+  if (base.sizes.empty()) return call.resized(base, {}, {});
+  const bool filled = call.facts.assume(greater(base.sizes.back(), number(0)));
+  return call.resized(base, std::ssize(base.sizes) - 1,
+                      filled ? std::optional(base.sizes.back() - number(1)) : std::nullopt);
+}
+
+std::optional<Dtype> dtypeOfDiff(const Call& call) {
+  return isPlainDiff(call) ? dtypeOfFirst(call) : std::nullopt;
+}
+
+bool diffsIntegers(const Call& call) {
+  return call.facts.shape(call.node->output()).knownRank() == 1 &&
+         call.facts.assumeDtype(call.input(0), kIndexDtypes);
+}
+
+std::optional<Shape> shapeOfGather(const Call& call) {
+  return isInt(call.input(1)) ? std::optional(call.shape(2)) : std::nullopt;
+}
+
+std::optional<Shape> shapeOfLinear(const Call& call) {
+  const Shape base = call.shape(0);
+  if (call.shape(1).knownRank() != 2) return std::nullopt;
+  if (base.sizes.empty()) return call.resized(base, {}, {});
+  return call.resized(base, std::ssize(base.sizes) - 1, call.shape(1).sizes[0]);
+}
+
+std::optional<Shape> shapeOfEmbedding(const Call& call) {
+  Shape ids = call.shape(1);
+  if (!ids.knownRank()) return std::nullopt;
+  ids.sizes.push_back(call.facts.size(call.input(0), 1));
+  return call.ranked(ids.sizes);
+}
+
+std::optional<Shape> shapeOfBags(const Call& call) {
+  if (call.resultIndex() != 0) return std::nullopt;
+  const auto hasLast = constantBool(call.named("include_last_offset"));
+  const LinearSum offsets = call.facts.size(call.input(2), 0);
+  return call.ranked({hasLast ? offsets - number(*hasLast ? 1 : 0) : call.unknownSize(0),
+                      call.facts.size(call.input(0), 1)});
+}
+
+std::optional<Dtype> dtypeOfBags(const Call& call) {
+  return call.resultIndex() == 0 ? dtypeOfFirst(call) : std::nullopt;
+}
+
+bool updatesStatistics(Node* node, size_t input) {
+  const Value* training =
+      argument(node, isOp(node, "aten::instance_norm") ? "use_input_stats" : "training");
+  return constantBool(training) != false &&
+         node->schema().arguments()[input].name().starts_with("running_");
+}
+
+const RuleRows kMathRules{
+    // Most of these also take plain numbers, strings or lists.
+    {{"aten::Bool", "aten::Float", "aten::__and__", "aten::__or__", "aten::eq", "aten::ge",
+      "aten::gt", "aten::le", "aten::lt", "aten::ne", "aten::neg"},
+     {.traits = kAnyFirstInput, .shape = pointwiseShape, .safe = takesNoTensor}},
+    {{"aten::add", "aten::mul", "aten::sub"},
+     {.traits = kAnyFirstInput,
+      .shape = pointwiseShape,
+      .dtype = dtypeWithInts,
+      .safe = takesNoTensor}},
+    {{"aten::div", "aten::floordiv"},
+     {.traits = kAnyFirstInput, .shape = pointwiseShape, .safe = dividesNumbers}},
+    {{"aten::remainder"},
+     {.traits = kAnyFirstInput,
+      .shape = pointwiseShape,
+      .dtype = dtypeWithInts,
+      .safe = dividesNumbers}},
+    {{"prim::max", "prim::min"}, {.traits = kAnyFirstInput, .safe = takesTwoNumbers}},
+    {{"aten::clamp"},
+     {.shape = pointwiseShape, .dtype = dtypeWithInts, .contiguous = isOneDimensional}},
+    {{"aten::clamp_max", "aten::clamp_min", "aten::floor_divide", "aten::fmod"},
+     {.shape = pointwiseShape, .dtype = dtypeWithInts}},
+    {{"aten::relu"},
+     {.shape = pointwiseShape, .dtype = dtypeOfFirst, .contiguous = firstIsContiguous}},
+
+    {{"aten::to"},
+     {.shape = shapeOfFirst,
+      .dtype = dtypeOfCast,
+      .contiguous = castKeepsOrder,
+      .safe = onlyCasts}},
+    {{"aten::type_as"}, {.returns = anyInput, .shape = shapeOfFirst, .dtype = dtypeOfCast}},
+    {{"aten::cpu"},
+     {.traits = kAsksDevice | kToHost, .shape = shapeOfFirst, .dtype = dtypeOfFirst}},
+    {{"aten::cuda"}, {.traits = kAsksDevice | kToGpu}},
+    {{"aten::clone", "aten::contiguous"}, {.shape = shapeOfFirst, .dtype = dtypeOfFirst}},
+    {{"aten::detach"}, {.shape = shapeOfFirst, .dtype = dtypeOfFirst, .safe = always}},
+    {{"aten::pin_memory"}, {.shape = shapeOfFirst, .safe = always}},
+
+    {{"aten::zeros"},
+     {.traits = kAnyFirstInput,
+      .shape = shapeGiven<0>,
+      .dtype = dtypeIfNamed,
+      .safe = sizesAreValid<0>}},
+    {{"aten::empty"}, {.traits = kAnyFirstInput, .shape = shapeGiven<0>, .safe = sizesAreValid<0>}},
+    {{"aten::new_zeros"}, {.shape = shapeGiven<1>, .dtype = dtypeOfCast, .safe = sizesAreValid<1>}},
+    {{"aten::full_like", "aten::ones_like", "aten::zeros_like"}, {.shape = shapeOfFirst}},
+
+    {{"aten::sum"},
+     {.traits = kWidensIntegers | kAnyFirstInput,
+      .shape = shapeOfSum,
+      .dtype = dtypeOfSum,
+      .safe = sumsKnownDimensions}},
+    {{"aten::cumsum"},
+     {.traits = kWidensIntegers,
+      .shape = shapeOfFirst,
+      .dtype = dtypeOfSum,
+      .contiguous = always,
+      .safe = scansKnownDimension}},
+    {{"aten::diff"},
+     {.returns = diffOfOrderZero,
+      .shape = shapeOfDiff,
+      .dtype = dtypeOfDiff,
+      .contiguous = isOneDimensional,
+      .safe = diffsIntegers}},
+    {{"aten::constant_pad_nd", "aten::index_select", "aten::pad"}, {.dtype = dtypeOfFirst}},
+    {{"aten::gather"}, {.shape = shapeOfGather}},
+
+    {{"aten::linear"}, {.shape = shapeOfLinear, .contiguous = always}},
+    {{"aten::layer_norm", "aten::softmax"}, {.shape = shapeOfFirst}},
+    {{"aten::dropout"}, {.returns = anyInput, .shape = shapeOfFirst}},
+    {{"aten::embedding"}, {.shape = shapeOfEmbedding, .dtype = dtypeOfFirst, .contiguous = always}},
+    {{"aten::embedding_bag"}, {.shape = shapeOfBags, .dtype = dtypeOfBags, .contiguous = always}},
+    {{"aten::batch_norm", "aten::instance_norm", "aten::native_batch_norm"},
+     {.writes = updatesStatistics}},
+    {{"aten::_no_grad_embedding_renorm_", "aten::_no_grad_fill_", "aten::_no_grad_normal_",
+      "aten::_no_grad_uniform_", "aten::_no_grad_zero_"},
+     {.writes = firstInput}},
+};
+
+}  // namespace
+}  // namespace recfuse

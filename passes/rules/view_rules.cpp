@@ -1,0 +1,299 @@
+// Ops that show, repeat or join the elements of tensors.
+#include <algorithm>
+
+#include "passes/rules/effects.h"
+
+namespace recfuse {
+namespace {
+
+// For an exact division. TorchRec views n lengths as [-1, n // keys].
+std::optional<LinearSum> divideExactly(Inference& facts, const LinearSum& numel,
+                                       const LinearSum& divisor) {
+  if (asNumber(divisor) > 0) return facts.quotient(numel, divisor.constant);
+  const auto keys = facts.divisorOf(divisor, numel);
+  return keys && facts.assume(equal(divisor * *keys, numel)) ? std::optional(number(*keys))
+                                                             : std::nullopt;
+}
+
+std::optional<Shape> shapeOfReshape(const Call& call) {
+  auto shape = call.ofSizes(call.input(1));
+  if (!shape) return std::nullopt;
+  const LinearSum numel = call.shape(0).numel;
+  Sizes& sizes = shape->sizes;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (asNumber(sizes[i]) != -1) {
+      // A size that is computed might be -1 too.
+      if (!call.facts.assume(atLeast(sizes[i], number(0)))) sizes[i] = call.unknownSize(i);
+      continue;
+    }
+    sizes[i] = number(1);
+    const auto others = productOf(sizes);
+    sizes[i] = (others ? divideExactly(call.facts, numel, *others) : std::nullopt)
+                   .value_or(call.unknownSize(i));
+  }
+  return Shape{shape->rank, sizes, numel};
+}
+
+// The sizes asked for hold all the elements. One size may be computed, and one may be -1.
+bool fillsSizes(const Call& call) {
+  const auto asked = listElements(call.input(1));
+  if (!asked) return false;
+  const Shape result = call.facts.shape(call.node->output());
+  if (result.sizes.size() != asked->size()) return false;
+  Sizes given;
+  for (size_t i = 0; i < asked->size(); ++i) {
+    if (constantInt((*asked)[i]) == -1) continue;
+    if (given.emplace_back(result.sizes[i]) != call.facts.integer((*asked)[i])) return false;
+  }
+  const auto total = productOf(result.sizes);
+  const auto others = productOf(given);
+  const size_t inferred = asked->size() - given.size();
+  return total && others && inferred <= 1 &&
+         (inferred == 0 || call.facts.assume(greater(*others, number(0)))) &&
+         call.facts.assume(equal(*total, result.numel));
+}
+
+bool viewFits(const Call& call) { return firstIsContiguous(call) && fillsSizes(call); }
+
+std::optional<Dtype> dtypeOfView(const Call& call) {
+  return isInt(call.input(1)) ? std::nullopt : dtypeOfFirst(call);
+}
+
+std::optional<Shape> shapeOfFlatten(const Call& call) {
+  const bool whole = constantInt(call.input(1)) == 0 && constantInt(call.input(2)) == -1;
+  return whole ? std::optional(call.ranked({call.shape(0).numel})) : std::nullopt;
+}
+
+std::optional<Shape> shapeOfSlice(const Call& call) {
+  Inference& facts = call.facts;
+  const Shape base = call.shape(0);
+  const auto along = call.dimension(1);
+  if (!along || constantInt(call.input(4)) != 1) return call.resized(base, along, {});
+  const LinearSum whole = facts.size(call.input(0), *along);
+  const auto bound = [&](Value* given, const LinearSum& absent) -> std::optional<LinearSum> {
+    if (isNone(given)) return absent;
+    if (!isInt(given)) return std::nullopt;
+    const LinearSum at = facts.integer(given);
+    if (asNumber(at) == INT64_MAX) return whole;
+    if (const auto index = asNumber(at)) return *index < 0 ? whole + at : at;
+    // -n counts from the end, unless n is 0.
+    return facts.decide(greater(at, number(0))) == false ? std::nullopt : std::optional(at);
+  };
+  const auto start = bound(call.input(2), number(0));
+  const auto end = bound(call.input(3), whole);
+  // Slices clamp their bounds. A bound that was computed from the sizes is surely meant to fit.
+  const bool computed = end && !asNumber(*end);
+  const auto fits = [&](const Condition& condition) {
+    return computed ? facts.assume(condition) : facts.decide(condition) == true;
+  };
+  const bool inside = start && end && fits(atLeast(*start, number(0))) &&
+                      fits(atLeast(*end, *start)) && fits(atLeast(whole, *end));
+  return call.resized(base, along, inside ? std::optional(*end - *start) : std::nullopt);
+}
+
+bool sliceFits(const Call& call) { return constantInt(call.input(4)) > 0 && call.hasDimension(1); }
+
+bool slicesRows(const Call& call) {
+  return constantInt(call.input(1)) == 0 && constantInt(call.input(4)) == 1 &&
+         firstIsContiguous(call);
+}
+
+std::optional<LinearSum> extentAlong(const Call& call, size_t dimensionInput) {
+  const auto along =
+      call.hasDimension(dimensionInput) ? call.dimension(dimensionInput) : std::nullopt;
+  return along ? std::optional(call.facts.size(call.input(0), *along)) : std::nullopt;
+}
+
+bool hasWindow(const Call& call, const LinearSum& length) {
+  const auto extent = extentAlong(call, 1);
+  const LinearSum start = call.integer(2);
+  return extent && call.facts.assume(atLeast(start, number(0))) &&
+         call.facts.assume(atLeast(length, number(0))) &&
+         call.facts.assume(atLeast(*extent, start + length));
+}
+
+std::optional<Shape> shapeOfNarrow(const Call& call) {
+  return call.resized(call.shape(0), call.dimension(1), call.integer(3));
+}
+
+bool narrowFits(const Call& call) {
+  return isInt(call.input(2)) && hasWindow(call, call.integer(3));
+}
+
+std::optional<Shape> shapeOfSelect(const Call& call) {
+  return call.without(call.shape(0), call.dimension(1));
+}
+
+bool selectFits(const Call& call) { return hasWindow(call, number(1)); }
+
+std::optional<int64_t> lengthOfUnbind(const Call& call) {
+  const auto along = call.dimension(call.node->inputs().size() - 1);
+  return along ? call.facts.settledSize(call.input(0), *along) : std::nullopt;
+}
+
+bool unbindFits(const Call& call) { return call.hasDimension(1); }
+
+std::optional<Shape> shapeOfPiece(const Call& call) {
+  const auto sizes = listElements(call.input(1));
+  const size_t index = call.resultIndex();
+  return call.resized(call.shape(0), call.dimension(2),
+                      sizes && index < sizes->size()
+                          ? std::optional(call.facts.integer((*sizes)[index]))
+                          : std::nullopt);
+}
+
+std::optional<int64_t> lengthOfSplit(const Call& call) {
+  if (!isInt(call.input(1))) return lengthAt(call, call.input(1));
+  const auto extent = lengthOfUnbind(call);
+  const int64_t given = constantInt(call.input(1)).value_or(0);
+  if (!extent || given <= 0 || given > kMaxPlanValue || *extent == 0) return std::nullopt;
+  const int64_t step = isSplit(call.node) ? given : (*extent + given - 1) / given;
+  return (*extent + step - 1) / step;
+}
+
+bool splitsEvenly(const Call& call) {
+  const auto extent = extentAlong(call, 2);
+  if (!extent || constantInt(call.input(1)) > 0) return extent.has_value();
+  if (!call.areSizes(call.input(1))) return false;
+  LinearSum total;
+  for (Value* size : call.input(1)->node()->inputs()) total = total + call.facts.integer(size);
+  return call.facts.assume(equal(total, *extent));
+}
+
+// `combine` takes a size that the call names and the input's.
+template <class Combine>
+std::optional<Shape> shapeOfBroadcast(const Call& call, const Combine& combine) {
+  const Shape base = call.shape(0);
+  auto shape = call.ofSizes(call.input(1));
+  if (!shape || shape->rank != base.rank) return std::nullopt;
+  for (size_t i = 0; i < base.sizes.size(); ++i)
+    shape->sizes[i] = combine(shape->sizes[i], base.sizes[i]).value_or(call.unknownSize(i));
+  return call.ranked(shape->sizes);
+}
+
+std::optional<Shape> shapeOfExpand(const Call& call) {
+  return shapeOfBroadcast(call, [&](const LinearSum& size, const LinearSum& own) {
+    if (call.facts.decide(atLeast(size, number(0))) == true) return std::optional(size);
+    return asNumber(size) == -1 ? std::optional(own) : std::nullopt;
+  });
+}
+
+std::optional<Shape> shapeOfTile(const Call& call) {
+  return shapeOfBroadcast(
+      call, [&](const LinearSum& count, const LinearSum& own) { return productOf({count, own}); });
+}
+
+// Of a cat along a numbered dimension. Empty if they are not known, or there is none.
+c10::ArrayRef<Value*> piecesOf(const Call& cat) {
+  return (isCat(cat.node) ? listElements(cat.input(0)) : std::nullopt)
+      .value_or(c10::ArrayRef<Value*>());
+}
+
+std::optional<Shape> shapeOfCat(const Call& call) {
+  Inference& facts = call.facts;
+  const auto pieces = piecesOf(call);
+  if (pieces.empty()) return std::nullopt;
+  const Shape first = facts.shape(pieces[0]);
+  const auto along = facts.dimension(pieces[0], call.input(1));
+  // cat skips empty 1-D pieces, whatever the rank of the others.
+  bool sameRank = true;
+  LinearSum extent;
+  LinearSum numel;
+  for (Value* piece : pieces) {
+    const Shape shape = facts.shape(piece);
+    sameRank = sameRank && facts.assume(equal(shape.rank, first.rank));
+    numel = numel + shape.numel;
+    if (along) extent = extent + (first.knownRank() == 1 ? shape.numel : facts.size(piece, *along));
+  }
+  Shape shape = sameRank ? call.resized(first, along, extent) : facts.unknownShape(call.result);
+  if (!sameRank && first.knownRank() > 1) shape = call.resized(first, along, {});
+  shape.numel = std::move(numel);
+  return shape;
+}
+
+std::optional<Dtype> dtypeOfCat(const Call& call) {
+  return piecesOf(call).empty() ? std::nullopt : std::optional(call.promoted(piecesOf(call)));
+}
+
+// Only from four dimensions up can cat choose another memory format.
+bool catIsContiguous(const Call& call) {
+  return isCat(call.node) && call.facts.shape(call.result).knownRank().value_or(4) < 4;
+}
+
+bool piecesFit(const Call& call) {
+  Inference& facts = call.facts;
+  const auto pieces = piecesOf(call);
+  if (pieces.empty() || !facts.isOnModelDevice(call.input(0))) return false;
+  const Shape first = facts.shape(pieces[0]);
+  const auto along = facts.dimension(pieces[0], call.input(1));
+  const auto fitsFirst = [&](Value* piece) {
+    bool fits = facts.assume(equal(facts.shape(piece).rank, first.rank));
+    for (int64_t i = 0; fits && i < std::ssize(first.sizes); ++i)
+      fits = i == *along || facts.assume(equal(facts.size(piece, i), first.sizes[i]));
+    return fits;
+  };
+  return along && *along < std::ssize(first.sizes) && std::ranges::all_of(pieces, fitsFirst);
+}
+
+const RuleRows kViewRules{
+    {{"aten::view"},
+     {.traits = kView | kNeedsStrides,
+      .shape = shapeOfReshape,
+      .dtype = dtypeOfView,
+      .contiguous = firstIsContiguous,
+      .safe = viewFits}},
+    {{"aten::view_as"}, {.traits = kNeedsStrides}},
+    {{"aten::reshape"},
+     {.shape = shapeOfReshape,
+      .dtype = dtypeOfFirst,
+      .contiguous = firstIsContiguous,
+      .safe = fillsSizes}},
+    {{"aten::flatten"}, {.shape = shapeOfFlatten, .dtype = dtypeOfFirst}},
+    {{"aten::squeeze", "aten::t", "aten::transpose", "aten::unsqueeze"}, {.dtype = dtypeOfFirst}},
+    {{"aten::slice"},
+     {.traits = kView,
+      .shape = shapeOfSlice,
+      .dtype = dtypeOfFirst,
+      .contiguous = slicesRows,
+      .safe = sliceFits}},
+    {{"aten::narrow"},
+     {.traits = kView, .shape = shapeOfNarrow, .dtype = dtypeOfFirst, .safe = narrowFits}},
+    {{"aten::select"},
+     {.traits = kView, .shape = shapeOfSelect, .dtype = dtypeOfFirst, .safe = selectFits}},
+    {{"aten::unbind"},
+     {.traits = kView,
+      .shape = shapeOfSelect,
+      .dtype = dtypeOfFirst,
+      .length = lengthOfUnbind,
+      .safe = unbindFits}},
+    {{"aten::split", "aten::split_with_sizes"},
+     {.traits = kView,
+      .shape = shapeOfPiece,
+      .dtype = dtypeOfFirst,
+      .length = lengthOfSplit,
+      .safe = splitsEvenly}},
+    {{"aten::chunk"}, {.shape = shapeOfPiece, .dtype = dtypeOfFirst, .length = lengthOfSplit}},
+    {{"aten::expand"}, {.shape = shapeOfExpand, .dtype = dtypeOfFirst}},
+    {{"aten::repeat", "aten::tile"}, {.shape = shapeOfTile, .dtype = dtypeOfFirst}},
+    {{"aten::cat", "aten::concat", "aten::concatenate"},
+     {.traits = kAnyFirstInput,
+      .shape = shapeOfCat,
+      .dtype = dtypeOfCat,
+      .contiguous = catIsContiguous,
+      .safe = piecesFit}},
+
+    {{"aten::as_strided_", "aten::resize_", "aten::resize_as_", "aten::set_", "aten::set_data",
+      "aten::squeeze_", "aten::swapaxes_", "aten::swapdims_", "aten::t_", "aten::transpose_",
+      "aten::unsqueeze_"},
+     {.traits = kReshapes}},
+    // These may return an input, though their schemas do not say so.
+    {{"aten::_unsafe_view", "aten::alpha_dropout", "aten::atleast_1d", "aten::atleast_2d",
+      "aten::atleast_3d", "aten::broadcast_tensors", "aten::cartesian_prod", "aten::conj_physical",
+      "aten::dequantize", "aten::einsum", "aten::feature_alpha_dropout", "aten::feature_dropout",
+      "aten::meshgrid", "aten::sum_to_size", "aten::to_dense", "aten::unsafe_chunk",
+      "aten::unsafe_split", "aten::unsafe_split_with_sizes", "prim::data"},
+     {.returns = anyInput}},
+};
+
+}  // namespace
+}  // namespace recfuse

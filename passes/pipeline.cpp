@@ -6,6 +6,9 @@
 
 #include <algorithm>
 
+#include "passes/cleanup/cleanup.h"
+#include "passes/fusions/fusions.h"
+#include "passes/module/finishing.h"
 #include "passes/specializer/specializer.h"
 
 namespace recfuse {
@@ -13,7 +16,7 @@ namespace {
 
 struct Pass {
   std::string_view name;
-  void (*run)(PassContext&);
+  void (*run)(Rewriter&);
   bool emitsOurOps = true;
 };
 
@@ -23,9 +26,8 @@ constexpr int64_t kMaxLintedNodes = 1000;
 constexpr std::string_view kDropProfilerRanges = "drop_profiler_ranges";
 constexpr std::string_view kSpecialize = "specialize";
 
-// Regrouping needs the most facts, and none are known of a fused node, so it goes first. Ranges and
-// jagged permutes take their scans before fuse_offsets takes the rest. Lookups are fused into
-// regroupings, and only the scans that they leave are grouped.
+// Ranges and jagged permutes take their scans before fuse_offsets takes the rest. Lookups take in
+// the fused nodes around them, and only the scans that they leave are grouped.
 constexpr std::array kPasses{
     Pass{"merge_duplicates", mergeDuplicates, false},
     Pass{"hoist_invariants", hoistInvariants, false},
@@ -162,10 +164,9 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
     for (const Pass& pass : kPasses) {
       if (!runs(pass.name) || (pass.emitsOurOps && options_.stockOps)) continue;
       remarks.beginPass(pass.name);
-      Aliases aliases(graph);
-      PassContext context{graph, facts, aliases, remarks, state, constants};
-      pass.run(context);
-      facts.forgetDtypes();
+      Rewriter rewriter(graph, facts, remarks, state, constants);
+      pass.run(rewriter);
+      rewriter.finish();
       removeDeadCode(graph, facts);
       if (size <= kMaxLintedNodes) graph.lint();
     }

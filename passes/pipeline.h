@@ -1,8 +1,8 @@
 // Makes one version of one method: specialize, check what that took for granted, then fuse.
 #pragma once
 
+#include "passes/fusions/rewriter.h"
 #include "passes/optimize.h"
-#include "passes/passes.h"
 
 namespace recfuse {
 

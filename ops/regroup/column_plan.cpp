@@ -108,6 +108,19 @@ ColumnPlan splitParts(const ColumnPlan& plan, const std::vector<int64_t>& inputW
   return split;
 }
 
+ColumnPlan reorderSources(const ColumnPlan& plan, const std::vector<size_t>& order) {
+  ColumnPlan reordered = plan;
+  std::vector<size_t> places(order.size());
+  for (size_t i = 0; i < order.size(); ++i) {
+    reordered.sources[i] = plan.sources[order[i]];
+    places[order[i]] = i;
+  }
+  for (ColumnOutput& output : reordered.outputs) {
+    for (ColumnRun& run : output) run.source = places[run.source];
+  }
+  return reordered;
+}
+
 ColumnPlan planForKeys(const std::vector<std::vector<std::string>>& keys,
                        const std::vector<std::vector<int64_t>>& widths,
                        const std::vector<std::vector<std::string>>& groups) {

@@ -66,6 +66,9 @@ class ColumnSlicer {
 // The same regrouping with an input for each source, given the width of every input.
 ColumnPlan splitParts(const ColumnPlan& plan, const std::vector<int64_t>& inputWidths);
 
+// The same regrouping, whose source i is source order[i] of `plan`.
+ColumnPlan reorderSources(const ColumnPlan& plan, const std::vector<size_t>& order);
+
 // The plan that gathers `groups` of keys from inputs that hold `keys` of `widths`. A key that
 // occurs twice means its first occurrence.
 ColumnPlan planForKeys(const std::vector<std::vector<std::string>>& keys,

@@ -107,7 +107,8 @@ bool Facts::keepsDtype(Node* to) {
 }
 
 std::optional<c10::ScalarType> Facts::settledCast(Node* to) {
-  return castTarget(to) != nullptr ? settledDtype(to->output()) : std::nullopt;
+  return tentatively(
+      [&] { return castTarget(to) != nullptr ? settledDtype(to->output()) : std::nullopt; });
 }
 
 }  // namespace recfuse

@@ -1,10 +1,12 @@
-// Removes `with record_function(...)`, which Static Runtime refuses and no fusion could cross.
-// Any other `with` stays: its exit must also run when the block raises.
+// Before:  with record_function("name"): body
+// After:   body   # which Static Runtime accepts, and fusions can cross
+// When:    the block only profiles. Any other `with` stays: its exit must also run when the body
+//          raises.
 #include <torch/csrc/jit/api/function_impl.h>
 
 #include <algorithm>
 
-#include "passes/passes.h"
+#include "passes/cleanup/cleanup.h"
 #include "passes/rules/effects.h"
 
 namespace recfuse {

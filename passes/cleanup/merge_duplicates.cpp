@@ -1,7 +1,10 @@
-// Computes each repeated expression once, so that later passes can compare values by identity.
+// Before:  a = f(x);  b = f(x);  g(a, b)
+// After:   a = f(x);  g(a, a)   # so later passes can compare values by identity
+// When:    f has no effect and is not random, x does not change in between, and nothing could tell
+//          one result from two.
 #include <algorithm>
 
-#include "passes/passes.h"
+#include "passes/cleanup/cleanup.h"
 #include "passes/rules/effects.h"
 
 namespace recfuse {
@@ -9,8 +12,8 @@ namespace {
 
 class DuplicateMerger {
  public:
-  explicit DuplicateMerger(PassContext& context) : aliases_(context.aliases) {
-    for (const Node* node : allNodes(context.graph.block())) {
+  explicit DuplicateMerger(Rewriter& rewriter) : aliases_(rewriter.aliases) {
+    for (const Node* node : allNodes(rewriter.graph.block())) {
       if (node->kind() == c10::prim::SetAttr || !isTrusted(node)) attributesChange_ = true;
     }
   }
@@ -94,11 +97,11 @@ class DuplicateMerger {
 
 }  // namespace
 
-void mergeDuplicates(PassContext& context) {
-  DuplicateMerger merger(context);
-  merger.run(context.graph.block());
+void mergeDuplicates(Rewriter& rewriter) {
+  DuplicateMerger merger(rewriter);
+  merger.run(rewriter.graph.block());
   if (merger.merged() > 0)
-    context.remarks.applied(nullptr, "merged {} repeated nodes", merger.merged());
+    rewriter.remarks.applied(nullptr, "merged {} repeated nodes", merger.merged());
 }
 
 }  // namespace recfuse

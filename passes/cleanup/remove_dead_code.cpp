@@ -1,8 +1,10 @@
-// Removes what nothing uses, unless it might raise: a request that the original refuses must still
-// be refused. keepChecks() then protects those nodes from torch's own dead code elimination.
+// Before:  unused = f(x)
+// After:   nothing
+// When:    f has no effect and cannot raise: a request that the original refuses must still be
+//          refused. keepChecks() protects the others from torch's own dead code elimination.
 #include <algorithm>
 
-#include "passes/passes.h"
+#include "passes/cleanup/cleanup.h"
 #include "passes/rules/effects.h"
 
 namespace recfuse {

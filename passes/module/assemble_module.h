@@ -1,6 +1,7 @@
 #pragma once
 
 #include "passes/analysis/module_state.h"
+#include "passes/ir/constant_pool.h"
 
 namespace recfuse {
 

@@ -1,7 +1,7 @@
 // Protects nodes from what torch does to a graph that it loads.
 #include <algorithm>
 
-#include "passes/passes.h"
+#include "passes/module/finishing.h"
 #include "passes/rules/effects.h"
 
 namespace recfuse {

@@ -1,5 +1,5 @@
 // Turns each tensor constant into a read of the module's list of constants.
-#include "passes/passes.h"
+#include "passes/module/finishing.h"
 
 namespace recfuse {
 

@@ -1,6 +1,6 @@
 // Static Runtime gets three things wrong that rewriting can bring about. A step that changes
 // nothing keeps each from it.
-#include "passes/passes.h"
+#include "passes/module/finishing.h"
 
 namespace recfuse {
 namespace {

@@ -37,14 +37,14 @@ FAULTS = [
         "aliases_.isUnchangedBetween(input, found->second, node)",
         "input != nullptr",
     ),
-    Fault("passes/cleanup/hoist_invariants.cpp", "context.facts.cannotRaise(node)", "true"),
+    Fault("passes/cleanup/hoist_invariants.cpp", "rewriter.facts.cannotRaise(node)", "true"),
     Fault(
         "passes/fusions/lookup/expose_lookups.cpp",
         "{-1, std::ssize(pieces), first->first}",
         "{-1, first->first, std::ssize(pieces)}",
     ),
     Fault(
-        "passes/fusions/regroup/fuse_regroup.cpp",
+        "passes/fusions/regroup/combine_regroupings.cpp",
         "regrouping.cast = dtype;",
         "regrouping.cast = std::nullopt;",
     ),
@@ -64,20 +64,20 @@ FAULTS = [
     ),
     Fault(
         "passes/fusions/lookup/fuse_lookups.cpp",
-        "!context_.aliases.canMove(lookup, anchor_)",
+        "!rewriter_.aliases.canMove(lookup, anchor_)",
         "false",
     ),
     Fault(
         "passes/fusions/offsets/group_offsets.cpp",
-        "context.aliases.canMove(scan, members[0])",
+        "rewriter.aliases.canMove(scan, members[0])",
         "scan->owningBlock() == members[0]->owningBlock()",
     ),
     Fault(
         "passes/fusions/request/gather_dict_reads.cpp",
-        "context.aliases.canMove(read, list)",
+        "rewriter.aliases.canMove(read, list)",
         "true",
     ),
-    Fault("passes/fusions/request/wrap_method_calls.cpp", "    call->destroy();", ""),
+    Fault("passes/fusions/request/wrap_method_calls.cpp", "    rewriter.retire(call);", ""),
     # The guard: presence, text, dtype, sizes, and its twin in stock ops.
     Fault(
         "ops/request/request_probe.cpp",
@@ -118,13 +118,9 @@ def plant(fault, folder):
     unit, compile_unit = unit_holding(source)
     (folder / "unit.cpp").write_text(unit.read_text().replace(str(source), str(faulty)))
     steps = [f"{compile_unit.split(' -MD ')[0]} -w -O1 -c {folder}/unit.cpp -o {folder}/unit.o"]
-    # The library under the Python package has a copy of the passes.
-    for name in (
-        ["recfuse"] if fault.file.startswith("ops/") else ["recfuse_rewrite", "recfuse_tools"]
-    ):
-        library = f"lib/lib{name}.so"
-        link = commands_for(library)[-1].replace(f"{unit.relative_to(BUILD)}.o", "")
-        steps.append(link.replace(f"-o {library}", f"-o {folder / library} {folder}/unit.o"))
+    library = "lib/librecfuse.so" if fault.file.startswith("ops/") else "lib/librecfuse_rewrite.so"
+    link = commands_for(library)[-1].replace(f"{unit.relative_to(BUILD)}.o", "")
+    steps.append(link.replace(f"-o {library}", f"-o {folder / library} {folder}/unit.o"))
     subprocess.run(" && ".join(steps), shell=True, cwd=BUILD, check=True)
 
 

@@ -1,5 +1,10 @@
-// FBGEMM's jagged permutes become recfuse::permute_jagged, with the cats before them, the scan
-// after them, and without the size hint that the host worked out from the lengths.
+// Before:  l, v, w = fbgemm::permute_2D_sparse_data(order, cat(ls).view(keys, -1), cat(vs),
+// cat(ws), n)
+//          offsets = scan(l.view(-1))
+// After:   l, v, w, offsets = recfuse::permute_jagged(plan, order, ls, vs, ws)
+// When:    the weights are known to be absent, or to be there and 1-D. A cat of 1-D pieces, a view
+//          and the scan are each taken in if nothing is written in between. The size hint n goes if
+//          the op works out the same number anyway. permute_1D_sparse_data is treated alike.
 #include <algorithm>
 
 #include "ops/jagged/jagged_plan.h"
@@ -10,20 +15,16 @@ namespace {
 
 class JaggedFuser {
  public:
-  JaggedFuser(PassContext& context, Node* permute, std::vector<Node*>& replaced)
-      : context_(context),
-        facts_(context.facts),
-        permute_(permute),
-        here_(permute),
-        replaced_(replaced) {}
+  JaggedFuser(Rewriter& rewriter, Node* permute)
+      : rewriter_(rewriter), facts_(rewriter.facts), permute_(permute), here_(permute) {}
 
-  void run() {
+  bool run() {
     Value* weights = permute_->input(3);
     plan_.weighted = !isNone(weights);
     if (plan_.weighted && !(isTensor(weights) && facts_.assumeRank(weights, 1))) {
-      context_.remarks.declined(
+      rewriter_.remarks.declined(
           permute_, "a jagged permute stays: its weights are not known to be there and 1-D");
-      return;
+      return false;
     }
     if (isOp(permute_, "fbgemm::permute_1D_sparse_data")) plan_.layout = JaggedLayout::Segments;
     Value* size = sizeHint();
@@ -33,10 +34,11 @@ class JaggedFuser {
         here_.tensors(plan_.weighted ? partsOf(weights) : std::vector<Value*>{}), size};
     const std::vector<Value*> old = results();
     const auto fused = here_.fused("permute_jagged", encodePlan(plan_), arguments, old.size());
-    for (size_t i = 0; i < old.size(); ++i) context_.aliases.replace(old[i], fused[i]);
-    replaced_.push_back(permute_);
-    context_.remarks.applied(permute_, "fused {}jagged permute{}", gathers_ ? "cat + " : "",
-                             plan_.offsets ? " + scan" : "");
+    rewriter_.replace(old, fused);
+    rewriter_.retire(permute_);
+    rewriter_.remarks.applied(permute_, "fused {}jagged permute{}", gathers_ ? "cat + " : "",
+                              plan_.offsets ? " + scan" : "");
+    return true;
   }
 
  private:
@@ -45,13 +47,13 @@ class JaggedFuser {
     Node* cat = tensor->node();
     const auto pieces = isCat(cat) ? listElements(cat->input(0)) : std::nullopt;
     const auto isFlat = [&](Value* piece) { return facts_.assumeRank(piece, 1); };
-    const bool gathers = pieces && !pieces->empty() && context_.aliases.canMove(cat, permute_) &&
-                         context_.aliases.isUnchangedBetween(tensor, cat, permute_) &&
+    const bool gathers = pieces && !pieces->empty() && rewriter_.aliases.canMove(cat, permute_) &&
+                         rewriter_.aliases.isUnchangedBetween(tensor, cat, permute_) &&
                          (constantInt(cat->input(1)) == 0 || constantInt(cat->input(1)) == -1) &&
-                         std::ranges::all_of(*pieces, isFlat);
+                         facts_.tentatively([&] { return std::ranges::all_of(*pieces, isFlat); });
     if (!gathers) return {tensor};
     gathers_ = true;
-    replaced_.push_back(cat);
+    rewriter_.retire(cat);
     return pieces->vec();
   }
 
@@ -62,12 +64,12 @@ class JaggedFuser {
     const bool byKeys = plan_.layout == JaggedLayout::Rows && sizes && sizes->size() == 2 &&
                         sizes->front() > 0 && sizes->front() <= kMaxPlanValue &&
                         sizes->back() == -1;
-    if (!byKeys || !context_.aliases.nothingVisibleBetween(view, permute_)) return {lengths};
+    if (!byKeys || !rewriter_.aliases.nothingVisibleBetween(view, permute_)) return {lengths};
     std::vector<Value*> parts = partsOf(view->input(0));
     if (!facts_.isContiguous(view->input(0))) return {lengths};
     plan_.layout = JaggedLayout::Keyed;
     plan_.keys = sizes->front();
-    replaced_.push_back(view);
+    rewriter_.retire(view);
     return parts;
   }
 
@@ -83,7 +85,7 @@ class JaggedFuser {
                           ? summedMatrixOf(unpack->input(), facts_)
                           : nullptr;
       if (matrix == nullptr || !areSameMatrix(matrix, permute_->input(1), facts_) ||
-          !context_.aliases.isUnchangedBetween(matrix, matrix->node(), permute_)) {
+          !rewriter_.aliases.isUnchangedBetween(matrix, matrix->node(), permute_)) {
         return false;
       }
       LinearSum total;
@@ -111,34 +113,34 @@ class JaggedFuser {
     Node* view = onlyUser(lengths);
     plan_.flatLengths = view != nullptr && isOp(view, "aten::view") &&
                         constantInts(view->input(1)) == std::vector<int64_t>{-1};
-    if (plan_.flatLengths) lengths = replaced_.emplace_back(view)->output();
+    if (plan_.flatLengths) {
+      lengths = view->output();
+      rewriter_.retire(view);
+    }
     std::vector<Value*> old{lengths, permute_->output(1)};
     if (plan_.weighted) old.push_back(permute_->output(2));
-    if (const auto scan = findScanOf(lengths, permute_, context_)) {
+    if (const auto scan = findScanOf(lengths, permute_, rewriter_)) {
       plan_.offsets = scan->spec;
       old.push_back(scan->offsets);
-      replaced_.insert(replaced_.end(), scan->nodes.begin(), scan->nodes.end());
+      rewriter_.retire(scan->nodes);
     }
     return old;
   }
 
-  PassContext& context_;
+  Rewriter& rewriter_;
   Facts& facts_;
   Node* permute_;
   Builder here_;
-  std::vector<Node*>& replaced_;
+
   JaggedPlan plan_;
   bool gathers_ = false;
 };
 
 }  // namespace
 
-void fuseJaggedPermute(PassContext& context) {
-  std::vector<Node*> replaced;
-  for (Node* node : allNodes(context.graph.block())) {
-    if (isJaggedPermute(node)) JaggedFuser(context, node, replaced).run();
-  }
-  destroyUnused(replaced);
+void fuseJaggedPermute(Rewriter& rewriter) {
+  rewriter.tryEach(
+      [&](Node* node) { return isJaggedPermute(node) && JaggedFuser(rewriter, node).run(); });
 }
 
 }  // namespace recfuse

@@ -1,5 +1,8 @@
-// Respells two ways to join lookups as a cat of lookups alone, which the next passes fuse: a stack,
-// and a cat in which they stand beside pieces of unknown width.
+// Before:  stack([e1, e2], 1)                     cat([x, e1, e2], 1)
+// After:   cat([e1, e2], 1).view(-1, 2, width)    cat([x, cat([e1, e2], 1)], 1)
+// When:    e1 and e2 are matrices out of lookups, of one dtype. In a stack they have one width. In
+// a
+//          cat, the width of x is not known. The next passes fuse the new cat.
 #include <algorithm>
 
 #include "passes/fusions/regroup/regroupings.h"
@@ -22,33 +25,34 @@ Value* catColumns(const Builder& here, c10::ArrayRef<Value*> pieces) {
   return here.op("aten::cat", {here.tensors(pieces), here.constant(1)}, c10::TensorType::get());
 }
 
-void respellStack(Node* stack, c10::ArrayRef<Value*> pieces, PassContext& context) {
-  const auto first = describeLookup(pieces[0], context.facts);
+bool respellStack(Node* stack, c10::ArrayRef<Value*> pieces, Rewriter& rewriter) {
+  const auto first = describeLookup(pieces[0], rewriter.facts);
   if (!first || !std::ranges::all_of(pieces, [&](Value* piece) {
-        return describeLookup(piece, context.facts) == first;
+        return describeLookup(piece, rewriter.facts) == first;
       }))
-    return;
+    return false;
   const Builder here(stack);
   Value* flat = catColumns(here, pieces);
-  context.aliases.replace(
+  rewriter.replace(
       stack->output(),
       here.op("aten::view", {flat, here.integers({-1, std::ssize(pieces), first->first})},
               c10::TensorType::get()));
-  context.remarks.applied(stack, "respelled a stack of {} lookups as a cat", pieces.size());
-  destroyUnused({stack});
+  rewriter.remarks.applied(stack, "respelled a stack of {} lookups as a cat", pieces.size());
+  rewriter.retire(stack);
+  return true;
 }
 
-void respellCat(Node* cat, c10::ArrayRef<Value*> pieces, PassContext& context) {
+bool respellCat(Node* cat, c10::ArrayRef<Value*> pieces, Rewriter& rewriter) {
   const auto dtypeOf = [&](Value* piece) {
-    const auto lookup = describeLookup(piece, context.facts);
+    const auto lookup = describeLookup(piece, rewriter.facts);
     return lookup ? std::optional(lookup->second) : std::nullopt;
   };
   // With every width known, the whole cat is fused as it is.
   if (std::ranges::none_of(pieces, [&](Value* piece) { return dtypeOf(piece).has_value(); }) ||
       std::ranges::all_of(pieces, [&](Value* piece) {
-        return dtypeOf(piece) || context.facts.settledSize(piece, 1);
+        return dtypeOf(piece) || rewriter.facts.settledSize(piece, 1);
       })) {
-    return;
+    return false;
   }
   const Builder here(cat);
   std::vector<Value*> shorter;
@@ -58,24 +62,26 @@ void respellCat(Node* cat, c10::ArrayRef<Value*> pieces, PassContext& context) {
     shorter.push_back(end - begin == 1 ? pieces[begin]
                                        : catColumns(here, pieces.slice(begin, end - begin)));
   }
-  if (shorter.size() == pieces.size()) return;
+  if (shorter.size() == pieces.size()) return false;
   Node* list = cat->input(0)->node();
   cat->replaceInput(0, here.tensors(shorter));
-  destroyUnused({list});
-  context.remarks.applied(cat, "gave the lookups of a cat a cat of their own");
+  rewriter.retire(list);
+  rewriter.remarks.applied(cat, "gave the lookups of a cat a cat of their own");
+  return true;
 }
 
 }  // namespace
 
-void exposeLookups(PassContext& context) {
-  for (Node* node : allNodes(context.graph.block())) {
+void exposeLookups(Rewriter& rewriter) {
+  rewriter.tryEach([&](Node* node) {
     const bool stacks = isOp(node, "aten::stack") && node->inputs().size() == 2;
     const auto pieces = stacks || isCat(node) ? listElements(node->input(0)) : std::nullopt;
-    if (!pieces || pieces->size() < 2) continue;
+    if (!pieces || pieces->size() < 2) return false;
     const auto dimension = constantInt(node->input(1));
-    if (stacks && (dimension == 1 || dimension == -2)) respellStack(node, pieces->vec(), context);
-    if (!stacks && (dimension == 1 || dimension == -1)) respellCat(node, pieces->vec(), context);
-  }
+    if (stacks)
+      return (dimension == 1 || dimension == -2) && respellStack(node, pieces->vec(), rewriter);
+    return (dimension == 1 || dimension == -1) && respellCat(node, pieces->vec(), rewriter);
+  });
 }
 
 }  // namespace recfuse

@@ -1,8 +1,12 @@
-// A regrouping whose sources are lookups becomes recfuse::pooled_lookup, which reads their lengths
-// and pools each into its final columns. A bag that joins no others becomes one of its own.
+// Before:  a = embedding_bag(t1, ids1, recfuse::offsets(lengths1));  b = embedding(t2, ids2)
+//          outs = recfuse::regroup(plan, [a, b, dense])
+// After:   outs = recfuse::pooled_lookup(plan, tables, [ids1, lengths1, ids2, dense])
+// When:    each table is a constant float matrix, bags pool by sum or mean with no padding_idx,
+// only
+//          the regrouping uses a lookup's result, and nothing is written in between. A bag that
+//          joins no others becomes a node of its own.
 #include <algorithm>
 
-#include "ops/core/fused_op.h"
 #include "ops/lookup/lookup_plan.h"
 #include "passes/fusions/offsets/scans.h"
 #include "passes/fusions/regroup/regroupings.h"
@@ -16,7 +20,7 @@ struct Bags {
   size_t key = 0;
 };
 
-std::optional<std::string> obstacleTo(Node* lookup, PassContext& context) {
+std::optional<std::string> obstacleTo(Node* lookup, Rewriter& rewriter) {
   const auto table = constantTensor(lookup->input(0));
   if (!table) return "its table is not a constant";
   if (table->dim() != 2 || table->stride(1) != 1 || table->size(1) == 0 ||
@@ -24,7 +28,7 @@ std::optional<std::string> obstacleTo(Node* lookup, PassContext& context) {
     return "its table is not a float32, float16 or bfloat16 matrix of dense rows";
   }
   if (isOp(lookup, "aten::embedding")) {
-    return context.facts.assumeRank(lookup->input(1), 1)
+    return rewriter.facts.assumeRank(lookup->input(1), 1)
                ? std::nullopt
                : std::optional("its ids are not known to be 1-D");
   }
@@ -44,27 +48,28 @@ std::optional<std::string> obstacleTo(Node* lookup, PassContext& context) {
 // Builds one fused node, in the place of `anchor`.
 class LookupFuser {
  public:
-  LookupFuser(PassContext& context, Node* anchor, std::unordered_set<Node*>& replaced)
-      : context_(context), anchor_(anchor), replaced_(replaced) {}
+  LookupFuser(Rewriter& rewriter, Node* anchor) : rewriter_(rewriter), anchor_(anchor) {}
 
-  void fuseRegrouping() {
+  bool fuseRegrouping() {
     const auto columns = planOf<ColumnPlan>(anchor_);
     const std::vector<Value*> sources = anchor_->input(1)->node()->inputs().vec();
-    if (columns.inputCount() != columns.sources.size()) return;
+    if (columns.inputCount() != columns.sources.size()) return false;
     // The op wants its features first.
     std::vector<size_t> order;
     std::vector<size_t> others;
     for (size_t i = 0; i < sources.size(); ++i) {
-      const bool pools = columns.sources[i].broadcast == Broadcast::None && canPool(sources[i]);
+      const bool pools = columns.sources[i].broadcast == Broadcast::None &&
+                         rewriter_.facts.tentatively([&] { return canPool(sources[i]); });
       (pools ? order : others).push_back(i);
     }
     // Under FBGEMM's rules the first source sets the rows, and must stay first.
-    if (order.empty() || (columns.fbgemmRules && order[0] != 0)) return;
+    if (order.empty() || (columns.fbgemmRules && order[0] != 0)) return false;
     for (const size_t i : order) addFeature(sources[i]->node());
     order.insert(order.end(), others.begin(), others.end());
     for (const size_t i : others) inputs_.push_back(sources[i]);
     plan_.columns = reorderSources(columns, order);
     emit(anchor_->outputs(), anchor_->input(2));
+    return true;
   }
 
   void fuseAlone() {
@@ -75,38 +80,25 @@ class LookupFuser {
   }
 
  private:
-  static ColumnPlan reorderSources(const ColumnPlan& plan, const std::vector<size_t>& order) {
-    ColumnPlan reordered = plan;
-    std::vector<size_t> places(order.size());
-    for (size_t i = 0; i < order.size(); ++i) {
-      reordered.sources[i] = plan.sources[order[i]];
-      places[order[i]] = i;
-    }
-    for (ColumnOutput& output : reordered.outputs) {
-      for (ColumnRun& run : output) run.source = places[run.source];
-    }
-    return reordered;
-  }
-
   void emit(c10::ArrayRef<Value*> old, Value* repeats) {
-    Value* tables = ConstantPool::listIn(context_.graph);
+    Value* tables = ConstantPool::listIn(rewriter_.graph);
     const Builder here(anchor_);
     const auto results = here.fused("pooled_lookup", encodePlan(plan_),
                                     {tables, here.tensors(inputs_), repeats}, old.size());
-    for (size_t i = 0; i < results.size(); ++i) context_.aliases.replace(old[i], results[i]);
-    context_.remarks.applied(anchor_, "fused {} lookups and {} scans into {} outputs",
-                             plan_.features.size(), scans_, results.size());
-    replaced_.insert(anchor_);
+    rewriter_.replace(old, results);
+    rewriter_.remarks.applied(anchor_, "fused {} lookups and {} scans into {} outputs",
+                              plan_.features.size(), scans_, results.size());
+    rewriter_.retire(anchor_);
   }
 
   bool canPool(Value* source) {
     Node* lookup = source->node();
-    if (lookupBehind(source) != lookup || obstacleTo(lookup, context_)) return false;
+    if (lookupBehind(source) != lookup || obstacleTo(lookup, rewriter_)) return false;
     const char* reason = nullptr;
-    if (!context_.aliases.canMove(lookup, anchor_)) reason = "something is written between them";
+    if (!rewriter_.aliases.canMove(lookup, anchor_)) reason = "something is written between them";
     if (onlyUser(source) != anchor_->input(1)->node()) reason = "its result has other users";
     if (reason != nullptr)
-      context_.remarks.declined(lookup, "a lookup stays apart from its cat: {}", reason);
+      rewriter_.remarks.declined(lookup, "a lookup stays apart from its cat: {}", reason);
     return reason == nullptr;
   }
 
@@ -120,29 +112,29 @@ class LookupFuser {
       scans_ += bags.spec.bounds == Bounds::Lengths ? 1 : 0;
     }
     const at::Tensor table = lookup->input(0)->node()->t(c10::attr::value);
-    plan_.features.push_back({found->second, bags.key, context_.constants.indexOf(table),
+    plan_.features.push_back({found->second, bags.key, rewriter_.constants.indexOf(table),
                               constantInt(argument(lookup, "mode")) == 1, bags.spec.weighted,
                               featureName(lookup->input(1), table)});
-    replaced_.insert(lookup);
+    rewriter_.retire(lookup);
   }
 
   std::string featureName(const Value* ids, const at::Tensor& table) const {
     const auto key = ids->node()->kind() == c10::aten::__getitem__
                          ? constantString(ids->node()->input(1))
                          : std::nullopt;
-    const std::string name = key.value_or(context_.state.nameOfTensor(table));
+    const std::string name = key.value_or(rewriter_.state.nameOfTensor(table));
     return name.empty() ? fmt::format("#{}", plan_.features.size()) : name;
   }
 
   // The node's result is made at the anchor instead.
   bool canAbsorb(Node* node) const {
-    return context_.aliases.canMove(node, anchor_) &&
-           context_.aliases.isUnchangedBetween(node->output(0), node, anchor_);
+    return rewriter_.aliases.canMove(node, anchor_) &&
+           rewriter_.aliases.isUnchangedBetween(node->output(0), node, anchor_);
   }
 
   std::optional<ScanMatch> scanBehind(Value* offsets) {
     return isOp(offsets->node(), "recfuse::offsets_1") && canAbsorb(offsets->node())
-               ? matchScan(offsets->node(), context_)
+               ? matchScan(offsets->node(), rewriter_)
                : std::nullopt;
   }
 
@@ -154,15 +146,17 @@ class LookupFuser {
               {lookup->input(1), lookup->input(2)}};
     if (bags.spec.weighted) bags.inputs.push_back(weights);
     // For one key, reading the lengths of all would cost more than it saves.
-    if (auto packed = hasLast && lookup != anchor_ ? packedBags(bags) : std::nullopt)
-      return *packed;
+    if (hasLast && lookup != anchor_) {
+      if (auto packed = rewriter_.facts.tentatively([&] { return packedBags(bags); }))
+        return *packed;
+    }
     const auto scan = scanBehind(bags.inputs[1]);
     if (scan && scan->offsets == bags.inputs[1] &&
         scan->spec.kind == (hasLast ? ScanKind::Complete : ScanKind::Exclusive)) {
       bags.spec.bounds = Bounds::Lengths;
       bags.spec.scan = scan->spec;
       bags.inputs[1] = scan->lengths;
-      replaced_.insert(scan->nodes.begin(), scan->nodes.end());
+      rewriter_.retire(scan->nodes);
     }
     return bags;
   }
@@ -201,14 +195,14 @@ class LookupFuser {
     } else {
       nodes.insert(nodes.end(), {sizes->node()->input(0)->node(), sizes->node()});
     }
-    replaced_.insert(nodes.begin(), nodes.end());
+    rewriter_.retire(nodes);
     return bags;
   }
 
   // lengths.sum(1).tolist(), which the op works out anyway.
   bool areRowSums(Value* sizes, Value* lengths) {
-    Value* matrix = summedMatrixOf(sizes, context_.facts);
-    return matrix != nullptr && areSameMatrix(matrix, lengths, context_.facts) &&
+    Value* matrix = summedMatrixOf(sizes, rewriter_.facts);
+    return matrix != nullptr && areSameMatrix(matrix, lengths, rewriter_.facts) &&
            canAbsorb(sizes->node()->input(0)->node());
   }
 
@@ -221,9 +215,9 @@ class LookupFuser {
                             c10::TensorType::get());
   }
 
-  PassContext& context_;
+  Rewriter& rewriter_;
   Node* anchor_;
-  std::unordered_set<Node*>& replaced_;
+
   LookupPlan plan_;
   std::vector<Value*> inputs_;
   std::map<std::pair<BagSource, std::vector<Value*>>, size_t> bagIndices_;
@@ -233,25 +227,22 @@ class LookupFuser {
 
 }  // namespace
 
-void fuseLookups(PassContext& context) {
-  const std::vector<Node*> nodes = allNodes(context.graph.block());
-  std::unordered_set<Node*> replaced;
-  for (Node* node : nodes) {
-    if (isOp(node, fixedOpName("regroup", node->outputs().size())))
-      LookupFuser(context, node, replaced).fuseRegrouping();
-  }
-  for (Node* node : nodes) {
-    if (node->outputs().empty() || lookupBehind(node->output(0)) != node || replaced.contains(node))
-      continue;
-    if (const auto obstacle = obstacleTo(node, context)) {
-      context.remarks.declined(node, "a lookup stays: {}", *obstacle);
-    } else if (isOp(node, "aten::embedding")) {
-      context.remarks.declined(node, "a lookup stays: it only copies rows, and goes into no cat");
-    } else {
-      LookupFuser(context, node, replaced).fuseAlone();
+void fuseLookups(Rewriter& rewriter) {
+  rewriter.tryEach([&](Node* node) {
+    return isFused(node, "regroup") && LookupFuser(rewriter, node).fuseRegrouping();
+  });
+  rewriter.tryEach([&](Node* node) {
+    if (node->outputs().empty() || lookupBehind(node->output(0)) != node) return false;
+    auto obstacle = obstacleTo(node, rewriter);
+    if (!obstacle && isOp(node, "aten::embedding"))
+      obstacle = "it only copies rows, and goes into no cat";
+    if (obstacle) {
+      rewriter.remarks.declined(node, "a lookup stays: {}", *obstacle);
+      return false;
     }
-  }
-  destroyUnused({replaced.begin(), replaced.end()});
+    LookupFuser(rewriter, node).fuseAlone();
+    return true;
+  });
 }
 
 }  // namespace recfuse

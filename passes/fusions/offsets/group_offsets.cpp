@@ -1,9 +1,12 @@
-// Independent scans become one node, at the place of the first: one call, and one launch on a GPU.
+// Before:  a = recfuse::offsets(p, [x]);  ...;  b = recfuse::offsets(q, [y])
+// After:   a, b = recfuse::offsets(pq, [x, y])   # one call, and one launch on a GPU
+// When:    y exists at the first scan, or is a few pure steps from values that do, and nothing that
+//          the caller could notice happens between the two.
 #include <algorithm>
 
 #include "ops/core/fused_op.h"
 #include "ops/offsets/scan_plan.h"
-#include "passes/passes.h"
+#include "passes/fusions/rewriter.h"
 #include "passes/rules/effects.h"
 
 namespace recfuse {
@@ -26,7 +29,7 @@ bool canReach(Value* value, Node* place, const Aliases& aliases, int stepsLeft,
 
 Value* lengthsOf(Node* scan) { return scan->input(1)->node()->input(0); }
 
-void merge(const std::vector<Node*>& scans, PassContext& context) {
+void merge(const std::vector<Node*>& scans, Rewriter& rewriter) {
   OffsetsPlan plan;
   std::vector<Value*> lengths;
   for (Node* scan : scans) {
@@ -36,23 +39,23 @@ void merge(const std::vector<Node*>& scans, PassContext& context) {
   const Builder here(scans[0]);
   const auto results =
       here.fused("offsets", encodePlan(plan), {here.tensors(lengths)}, scans.size());
-  for (size_t i = 0; i < scans.size(); ++i) context.aliases.replace(scans[i]->output(), results[i]);
-  context.remarks.applied(scans[0], "grouped {} scans", scans.size());
-  destroyUnused(scans);
+  for (size_t i = 0; i < scans.size(); ++i) rewriter.replace(scans[i]->output(), results[i]);
+  rewriter.remarks.applied(scans[0], "grouped {} scans", scans.size());
+  rewriter.retire(scans);
 }
 
 }  // namespace
 
-void groupOffsets(PassContext& context) {
+void groupOffsets(Rewriter& rewriter) {
   constexpr int kMaxSteps = 4;
   std::vector<std::vector<Node*>> groups;
-  for (Node* scan : allNodes(context.graph.block())) {
+  for (Node* scan : allNodes(rewriter.graph.block())) {
     if (!isOp(scan, "recfuse::offsets_1")) continue;
     std::vector<Node*> moves;
     const auto group = std::ranges::find_if(groups, [&](const std::vector<Node*>& members) {
       moves.clear();
-      return members.size() < kMaxFixedOutputs && context.aliases.canMove(scan, members[0]) &&
-             canReach(lengthsOf(scan), members[0], context.aliases, kMaxSteps, moves);
+      return members.size() < kMaxFixedOutputs && rewriter.aliases.canMove(scan, members[0]) &&
+             canReach(lengthsOf(scan), members[0], rewriter.aliases, kMaxSteps, moves);
     });
     if (group == groups.end()) {
       groups.push_back({scan});
@@ -64,7 +67,7 @@ void groupOffsets(PassContext& context) {
     group->push_back(scan);
   }
   for (const std::vector<Node*>& group : groups) {
-    if (group.size() > 1) merge(group, context);
+    if (group.size() > 1) merge(group, rewriter);
   }
 }
 

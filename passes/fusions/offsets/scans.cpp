@@ -8,9 +8,9 @@ namespace {
 // `cumsum` with a zero put in front, before or after it.
 class PlainScanMatcher {
  public:
-  PlainScanMatcher(PassContext& context, Remarks& remarks, Node* anchor)
-      : context_(context),
-        facts_(context.facts),
+  PlainScanMatcher(Rewriter& rewriter, Remarks& remarks, Node* anchor)
+      : rewriter_(rewriter),
+        facts_(rewriter.facts),
         remarks_(remarks),
         match_{.offsets = anchor->output(), .anchor = anchor, .nodes = {anchor}} {}
 
@@ -28,7 +28,7 @@ class PlainScanMatcher {
       return decline("what is put in front is not known to be one zero for each row");
     if (!settleDtypes()) return decline("its result is not known to be int32 or int64");
     for (Node* node : match_.nodes) {
-      if (!context_.aliases.canMove(node, match_.anchor))
+      if (!rewriter_.aliases.canMove(node, match_.anchor))
         return decline("something is written in the middle of it");
     }
     if (dropsLast_ && !facts_.assume(greater(facts_.shape(lengths).numel, number(0)))) {
@@ -108,7 +108,7 @@ class PlainScanMatcher {
         constant ? !constant->any().item<bool>()
                  : isOp(zero_->node(), "aten::zeros") || isOp(zero_->node(), "aten::new_zeros");
     const Shape shape = facts_.shape(zero_);
-    return zeros && !context_.aliases.isWritten(zero_) && shape.knownRank() == rank_ &&
+    return zeros && !rewriter_.aliases.isWritten(zero_) && shape.knownRank() == rank_ &&
            asNumber(shape.sizes.back()) == 1 &&
            (rank_ == 1 || facts_.assume(equal(shape.sizes[0], facts_.size(match_.lengths, 0))));
   }
@@ -135,7 +135,7 @@ class PlainScanMatcher {
     return match_.spec.castAfter.has_value();
   }
 
-  PassContext& context_;
+  Rewriter& rewriter_;
   Facts& facts_;
   Remarks& remarks_;
   ScanMatch match_;
@@ -148,7 +148,7 @@ class PlainScanMatcher {
   int64_t rank_ = 0;
 };
 
-std::optional<ScanMatch> matchCore(Node* anchor, PassContext& context, Remarks& remarks) {
+std::optional<ScanMatch> matchCore(Node* anchor, Rewriter& rewriter, Remarks& remarks) {
   if (anchor->outputs().size() != 1 || !isTensor(anchor->output()) || anchor->inputs().empty())
     return std::nullopt;
   ScanMatch match{.lengths = anchor->input(0),
@@ -169,7 +169,7 @@ std::optional<ScanMatch> matchCore(Node* anchor, PassContext& context, Remarks& 
     match.lengths = anchor->input(1)->node()->input(0);
     match.spec = planOf<OffsetsPlan>(anchor).scans[0];
   } else {
-    return PlainScanMatcher(context, remarks, anchor).run();
+    return PlainScanMatcher(rewriter, remarks, anchor).run();
   }
   return match;
 }
@@ -180,26 +180,29 @@ bool isCast(const Node* node) {
 
 }  // namespace
 
-std::optional<ScanMatch> matchScan(Node* anchor, PassContext& context, Remarks* remarks) {
+std::optional<ScanMatch> matchScan(Node* anchor, Rewriter& rewriter, Remarks* remarks) {
   Remarks ignored;
   Remarks& out = remarks != nullptr ? *remarks : ignored;
-  auto match = matchCore(anchor, context, out);
+  auto match = rewriter.facts.tentatively([&] { return matchCore(anchor, rewriter, out); });
   if (!match) return std::nullopt;
   const auto dtypeOf = [&](Node* cast) -> std::optional<c10::ScalarType> {
-    const auto dtype = context.facts.settledCast(cast);
+    const auto dtype = rewriter.facts.settledCast(cast);
     if (!dtype)
       return out.declined(
           cast,
           "a cast stays beside its scan: its dtype or device is not known (samples may tell)");
-    if (context.aliases.canMove(cast, anchor) || cast->isAfter(anchor)) return dtype;
+    if (rewriter.aliases.canMove(cast, anchor) || cast->isAfter(anchor)) return dtype;
     return out.declined(cast, "a cast stays beside its scan: something is written between them");
   };
   ScanSpec& spec = match->spec;
   if (Node* cast = match->lengths->node();
-      isCast(cast) && context.aliases.isUnchangedBetween(match->lengths, cast, anchor)) {
-    const auto dtype = dtypeOf(cast);
-    // Two casts in a row are one only if the second changes nothing.
-    if (dtype && spec.castBefore.value_or(*dtype) == *dtype) {
+      isCast(cast) && rewriter.aliases.isUnchangedBetween(match->lengths, cast, anchor)) {
+    const auto dtype = rewriter.facts.tentatively([&] {
+      const auto own = dtypeOf(cast);
+      // Two casts in a row are one only if the second changes nothing.
+      return !spec.castBefore || spec.castBefore == own ? own : std::nullopt;
+    });
+    if (dtype) {
       spec.castBefore = dtype;
       match->lengths = cast->input(0);
       match->nodes.push_back(cast);
@@ -218,7 +221,7 @@ std::optional<ScanMatch> matchScan(Node* anchor, PassContext& context, Remarks* 
   return match;
 }
 
-std::optional<ScanMatch> findScanOf(Value* lengths, Node* maker, PassContext& context) {
+std::optional<ScanMatch> findScanOf(Value* lengths, Node* maker, Rewriter& rewriter) {
   // A spelling's last node is a few steps from its input.
   constexpr int kMaxSteps = 5;
   std::vector<Value*> frontier{lengths};
@@ -226,12 +229,15 @@ std::optional<ScanMatch> findScanOf(Value* lengths, Node* maker, PassContext& co
     for (const Value* value : std::exchange(frontier, {})) {
       for (const jit::Use& use : value->uses()) {
         Node* user = use.user;
-        if (user->outputs().size() != 1 || !context.aliases.nothingVisibleBetween(maker, user))
+        if (user->outputs().size() != 1 || !rewriter.aliases.nothingVisibleBetween(maker, user))
           continue;
-        auto match = matchScan(user, context);
-        if (match && match->lengths == lengths &&
-            context.aliases.isUnchangedBetween(lengths, maker, user))
-          return match;
+        auto match = rewriter.facts.tentatively([&] {
+          const auto scan = matchScan(user, rewriter);
+          const bool fits = scan && scan->lengths == lengths &&
+                            rewriter.aliases.isUnchangedBetween(lengths, maker, user);
+          return fits ? scan : std::nullopt;
+        });
+        if (match) return match;
         if (isCast(user) || isOp(user, "aten::cumsum") || listElements(user->output()))
           frontier.push_back(user->output());
       }

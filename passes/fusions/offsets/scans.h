@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/offsets/scan_plan.h"
-#include "passes/passes.h"
+#include "passes/fusions/rewriter.h"
 
 namespace recfuse {
 
@@ -17,10 +17,10 @@ struct ScanMatch {
 
 // `anchor` is a scan op, fused or not, or the last node of a plain spelling. Casts on either side
 // are taken in. Near matches get a remark if `remarks` is given.
-std::optional<ScanMatch> matchScan(Node* anchor, PassContext& context, Remarks* remarks = nullptr);
+std::optional<ScanMatch> matchScan(Node* anchor, Rewriter& rewriter, Remarks* remarks = nullptr);
 
 // A scan of `lengths`, or of a cast of them, that can move up to the node that makes them.
-std::optional<ScanMatch> findScanOf(Value* lengths, Node* maker, PassContext& context);
+std::optional<ScanMatch> findScanOf(Value* lengths, Node* maker, Rewriter& rewriter);
 
 // Jagged lengths as [keys, batch], in the graph's `matrix.sum(1).tolist()`. Null if it is no such
 // list.

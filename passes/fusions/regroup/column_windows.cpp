@@ -7,13 +7,13 @@ namespace {
 
 class ColumnTracer {
  public:
-  ColumnTracer(PassContext& context, Node* reader)
-      : context_(context), facts_(context.facts), reader_(reader) {}
+  ColumnTracer(Rewriter& rewriter, Node* reader)
+      : rewriter_(rewriter), facts_(rewriter.facts), reader_(reader) {}
 
   ColumnWindow trace(Value* tensor) {
     constexpr int kMaxSteps = 16;
-    if (++steps_ <= kMaxSteps && !context_.aliases.isReshaped(tensor)) {
-      if (auto window = step(tensor)) {
+    if (++steps_ <= kMaxSteps && !rewriter_.aliases.isReshaped(tensor)) {
+      if (auto window = facts_.tentatively([&] { return step(tensor); })) {
         window->through.push_back(tensor->node());
         return *window;
       }
@@ -37,8 +37,8 @@ class ColumnTracer {
       return start && length ? within(trace(node->input(0)), *start, *length) : std::nullopt;
     }
     // The others copy, and that copy would now be made later.
-    if (!context_.aliases.canMove(node, reader_) ||
-        !context_.aliases.isUnchangedBetween(tensor, node, reader_))
+    if (!rewriter_.aliases.canMove(node, reader_) ||
+        !rewriter_.aliases.isUnchangedBetween(tensor, node, reader_))
       return std::nullopt;
     if (const auto dtype = facts_.settledCast(node)) {
       ColumnWindow window = trace(node->input(0));
@@ -112,7 +112,7 @@ class ColumnTracer {
     return ColumnWindow{{row, spec, sizes->front()}, 0, width, {}};
   }
 
-  PassContext& context_;
+  Rewriter& rewriter_;
   Facts& facts_;
   Node* reader_;
   int steps_ = 0;
@@ -128,8 +128,8 @@ bool ColumnWindow::require(int64_t columns, bool exact) {
   return true;
 }
 
-ColumnWindow traceColumns(Value* tensor, Node* reader, PassContext& context) {
-  return ColumnTracer(context, reader).trace(tensor);
+ColumnWindow traceColumns(Value* tensor, Node* reader, Rewriter& rewriter) {
+  return ColumnTracer(rewriter, reader).trace(tensor);
 }
 
 }  // namespace recfuse

@@ -17,6 +17,6 @@ struct ColumnWindow {
 };
 
 // The source will be read at `reader`.
-ColumnWindow traceColumns(Value* tensor, Node* reader, PassContext& context);
+ColumnWindow traceColumns(Value* tensor, Node* reader, Rewriter& rewriter);
 
 }  // namespace recfuse

@@ -59,15 +59,18 @@ Regrouping startAt(Node* anchor, std::vector<Value*> results) {
   return regrouping;
 }
 
-Result matchCat(Node* cat, PassContext& context) {
+Result matchCat(Node* cat, Rewriter& rewriter) {
   const auto pieces = listElements(cat->input(0));
   if (!pieces || pieces->empty() || !takesPartInRegrouping(cat, *pieces)) return std::nullopt;
   const auto isMatrix = [&](Value* piece) {
-    return isColumns(piece, cat->input(1), context.facts);
+    // With nothing to go by, ids are guessed to be 1-D.
+    if (Node* lookup = lookupBehind(piece); lookup != nullptr && isOp(lookup, "aten::embedding"))
+      rewriter.facts.assumeRank(lookup->input(1), 1);
+    return isColumns(piece, cat->input(1), rewriter.facts);
   };
   if (!std::ranges::all_of(*pieces, isMatrix)) return std::nullopt;
   std::vector<ColumnWindow> windows;
-  for (Value* piece : *pieces) windows.push_back(traceColumns(piece, cat, context));
+  for (Value* piece : *pieces) windows.push_back(traceColumns(piece, cat, rewriter));
   Regrouping regrouping = startAt(cat, {cat->output()});
   for (const ColumnWindow& window : windows) {
     const auto run = window.width ? addWindow(regrouping, window) : std::nullopt;
@@ -79,7 +82,7 @@ Result matchCat(Node* cat, PassContext& context) {
       return slicesColumns(unpackedFrom(piece) != nullptr ? unpackedFrom(piece) : piece->node());
     });
     if (!slices) return std::nullopt;
-    return context.remarks.declined(
+    return rewriter.remarks.declined(
         cat, "a cat of slices stays: the width of piece {} is not known (samples may tell)",
         &window - windows.data());
   }
@@ -93,10 +96,10 @@ std::optional<std::vector<int64_t>> constantIntegers(const Value* value, c10::Sc
   return std::vector(wide.const_data_ptr<int64_t>(), wide.const_data_ptr<int64_t>() + wide.numel());
 }
 
-Result matchPooledPermute(Node* permute, PassContext& context) {
-  Facts& facts = context.facts;
+Result matchPooledPermute(Node* permute, Rewriter& rewriter) {
+  Facts& facts = rewriter.facts;
   const auto decline = [&](const char* reason) {
-    return context.remarks.declined(permute, "a permute stays: {}", reason);
+    return rewriter.remarks.declined(permute, "a permute stays: {}", reason);
   };
   auto starts = constantIntegers(permute->input(1), c10::kLong);
   const auto order = constantIntegers(permute->input(2), c10::kLong);
@@ -114,7 +117,7 @@ Result matchPooledPermute(Node* permute, PassContext& context) {
   int64_t resultWidth = 0;
   for (const int64_t feature : *order) resultWidth += (*starts)[feature + 1] - (*starts)[feature];
 
-  ColumnWindow window = traceColumns(input, permute, context);
+  ColumnWindow window = traceColumns(input, permute, rewriter);
   Node* user = onlyUser(permute->output());
   const auto pieces = user != nullptr && isSplit(user) && isColumns(input, user->input(2), facts)
                           ? splitWidths(user, {}, facts)
@@ -122,7 +125,7 @@ Result matchPooledPermute(Node* permute, PassContext& context) {
   // Another width would make the split raise, or fail the guard.
   const bool splitChecks = pieces && std::reduce(pieces->begin(), pieces->end()) == resultWidth &&
                            std::ranges::count(*order, features - 1) > 0 &&
-                           context.aliases.nothingVisibleBetween(permute, user);
+                           rewriter.aliases.nothingVisibleBetween(permute, user);
   const bool widthHolds =
       window.width || (splitChecks && !duplicates) ||
       (facts.assumeRank(input, 2) && facts.assume(equal(facts.size(input, 1), number(width))));
@@ -199,10 +202,10 @@ std::optional<ColumnPlan> planOfKeys(Node* node, Facts& facts) {
   }
 }
 
-Result matchMultiEmbedding(Node* node, PassContext& context) {
-  Facts& facts = context.facts;
+Result matchMultiEmbedding(Node* node, Rewriter& rewriter) {
+  Facts& facts = rewriter.facts;
   const auto decline = [&](const char* reason) {
-    return context.remarks.declined(node, "no constant plan for a regrouping: {}", reason);
+    return rewriter.remarks.declined(node, "no constant plan for a regrouping: {}", reason);
   };
   const auto operands = listElements(node->input(0));
   Node* unpack = onlyUser(node->output());
@@ -224,7 +227,7 @@ Result matchMultiEmbedding(Node* node, PassContext& context) {
                            !facts.assumeDtype(operands->front(), kFloatDtypes);
   std::vector<ColumnRun> wholes;
   for (Value* operand : *operands) {
-    ColumnWindow window = traceColumns(operand, node, context);
+    ColumnWindow window = traceColumns(operand, node, rewriter);
     const auto whole = window.require(plan->sources[wholes.size()].width, false)
                            ? addWindow(regrouping, window)
                            : std::nullopt;
@@ -242,32 +245,12 @@ Result matchMultiEmbedding(Node* node, PassContext& context) {
 
 }  // namespace
 
-std::optional<size_t> Regrouping::addSource(const RegroupSource& source) {
-  const auto [first, last] = indices_.equal_range(source.tensor);
-  for (auto at = first; at != last; ++at) {
-    ColumnSource& known = sources[at->second].spec;
-    const ColumnSource& spec = source.spec;
-    if (known.cast != spec.cast || known.broadcast != spec.broadcast ||
-        sources[at->second].repeat != source.repeat)
-      continue;
-    if ((known.exactWidth && known.width < spec.width) ||
-        (spec.exactWidth && spec.width < known.width))
-      return std::nullopt;
-    known.width = std::max(known.width, spec.width);
-    known.exactWidth |= spec.exactWidth;
-    return at->second;
-  }
-  indices_.emplace(source.tensor, sources.size());
-  sources.push_back(source);
-  return sources.size() - 1;
-}
-
-std::optional<Regrouping> matchRegrouping(Node* node, PassContext& context) {
-  if (isCat(node)) return matchCat(node, context);
-  if (isPooledPermute(node)) return matchPooledPermute(node, context);
+std::optional<Regrouping> matchRegrouping(Node* node, Rewriter& rewriter) {
+  if (isCat(node)) return matchCat(node, rewriter);
+  if (isPooledPermute(node)) return matchPooledPermute(node, rewriter);
   const bool multi =
       isOp(node, "fbgemm::permute_multi_embedding") || isOp(node, "fbgemm::regroup_keyed_tensor");
-  return multi ? matchMultiEmbedding(node, context) : std::nullopt;
+  return multi ? matchMultiEmbedding(node, rewriter) : std::nullopt;
 }
 
 Node* keysPlannerOf(Node* node) {

@@ -1,40 +1,24 @@
 // Recognizes the ways to write a regrouping of columns, and lowers each to a column plan.
 #pragma once
 
-#include "ops/regroup/column_plan.h"
-#include "passes/passes.h"
+#include "ops/regroup/open_plan.h"
+#include "passes/fusions/rewriter.h"
 
 namespace recfuse {
 
-struct RegroupSource {
-  Value* tensor = nullptr;
-  ColumnSource spec;
-  Value* repeat = nullptr;  // for a broadcast
-};
+using RegroupSource = OpenSource<Value*>;
 
-struct Regrouping {
-  std::vector<RegroupSource> sources;
-  std::vector<ColumnOutput> outputs;
-  std::optional<c10::ScalarType> cast;
-  bool fbgemmRules = false;
-  // What the outputs replace.
-  std::vector<Value*> results;
+// Its results are the values that the outputs replace.
+struct Regrouping : OpenPlan<Value*> {
   // Where the sources are read.
   Node* anchor = nullptr;
   // The nodes whose work it does. Those with other users stay.
   std::unordered_set<Node*> absorbed;
-
-  // The index of the source, which is added unless it is there already. Empty if the two disagree
-  // about its width.
-  std::optional<size_t> addSource(const RegroupSource& source);
-
- private:
-  std::unordered_multimap<const Value*, size_t> indices_;
 };
 
 // `node` is a cat or one of FBGEMM's ops. A cat that is plainly not part of a regrouping gives
 // nothing.
-std::optional<Regrouping> matchRegrouping(Node* node, PassContext& context);
+std::optional<Regrouping> matchRegrouping(Node* node, Rewriter& rewriter);
 
 // For FBGEMM's regrouping by keys: the node whose inputs 1 to 3 are keys, widths and groups. Else
 // null.

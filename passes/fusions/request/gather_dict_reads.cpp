@@ -1,19 +1,21 @@
-// [d["a"], d["b"], ...] becomes one node, so that a tensor for each feature costs no node for each.
+// Before:  items = [d["a"], d["b"], ...]
+// After:   items = recfuse::dict_values(plan, d)   # no node for each feature
+// When:    there are at least four, all with constant keys and from one dict, and either the guard
+//          has seen the keys or nothing is written between the reads and the list.
 #include <algorithm>
 
 #include "ops/request/request_plan.h"
-#include "passes/passes.h"
+#include "passes/fusions/rewriter.h"
 
 namespace recfuse {
 
-void gatherDictReads(PassContext& context) {
+void gatherDictReads(Rewriter& rewriter) {
   constexpr size_t kMinReads = 4;
-  std::vector<Node*> replaced;
-  for (Node* list : allNodes(context.graph.block())) {
+  rewriter.tryEach([&](Node* list) {
     const auto items = list->outputs().size() == 1 ? listElements(list->output()) : std::nullopt;
     if (!items || items->size() < kMinReads ||
         *list->output()->type() != *c10::ListType::ofTensors())
-      continue;
+      return false;
     KeysPlan plan;
     Value* dict = nullptr;
     const bool allRead = std::ranges::all_of(*items, [&](Value* item) {
@@ -24,17 +26,18 @@ void gatherDictReads(PassContext& context) {
       dict = read->input(0);
       plan.keys.push_back(*key);
       // A guarded read cannot raise, and its dict never changes.
-      return context.aliases.canMove(read, list) || context.facts.cannotRaise(read);
+      return rewriter.aliases.canMove(read, list) || rewriter.facts.cannotRaise(read);
     });
-    if (!allRead) continue;
+    if (!allRead) return false;
     const Builder here(list);
-    list->output()->replaceAllUsesWith(here.op(
-        "recfuse::dict_values", {here.constant(encodePlan(plan)), dict}, list->output()->type()));
-    context.remarks.applied(list, "gathered {} reads of a dict", items->size());
-    replaced.push_back(list);
-    for (Value* item : *items) replaced.push_back(item->node());
-  }
-  destroyUnused(replaced);
+    rewriter.replace(list->output(),
+                     here.op("recfuse::dict_values", {here.constant(encodePlan(plan)), dict},
+                             list->output()->type()));
+    rewriter.remarks.applied(list, "gathered {} reads of a dict", items->size());
+    rewriter.retire(list);
+    for (Value* item : *items) rewriter.retire(item->node());
+    return true;
+  });
 }
 
 }  // namespace recfuse

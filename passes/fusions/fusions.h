@@ -1,0 +1,19 @@
+// The passes that emit our ops, one to a file. pipeline.cpp has their order.
+#pragma once
+
+#include "passes/fusions/rewriter.h"
+
+namespace recfuse {
+
+void exposeLookups(Rewriter& rewriter);
+void fuseRegroup(Rewriter& rewriter);
+void cacheKeyedRegroup(Rewriter& rewriter);
+void fuseRanges(Rewriter& rewriter);
+void fuseJaggedPermute(Rewriter& rewriter);
+void fuseOffsets(Rewriter& rewriter);
+void fuseLookups(Rewriter& rewriter);
+void groupOffsets(Rewriter& rewriter);
+void gatherDictReads(Rewriter& rewriter);
+void wrapMethodCalls(Rewriter& rewriter);
+
+}  // namespace recfuse

@@ -41,11 +41,12 @@ void RequestPlan::write(PlanWriter& writer) const {
     writeOptionalText(writer.count(part.parent).integer(part.index), part.key);
     writer.choice(part.presence).integer(static_cast<int32_t>(part.dtypes)).flag(part.contiguous);
     writeOptionalText(writer, part.text);
+    writer.flag(part.namesModelDevice);
   }
   writer.count(measures.size());
   for (const Measure& measure : measures) {
     writer.choice(measure.kind).count(measure.part).integer(measure.parameter);
-    if (measure.kind == Measure::Kind::Quotient) writeSum(writer, measure.dividend);
+    for (const LinearSum& operand : measure.operands) writeSum(writer, operand);
   }
   writer.count(conditions.size());
   for (const Condition& condition : conditions) {
@@ -64,16 +65,18 @@ RequestPlan RequestPlan::read(PlanReader& reader) {
                      reader.choice("presence", Presence::None),
                      static_cast<DtypeSet>(reader.integer("dtypes", -1)),
                      reader.flag("contiguity"),
-                     readOptionalText(reader, "part's text")};
+                     readOptionalText(reader, "part's text"),
+                     reader.version() >= 2 && reader.flag("part's device")};
   }
   plan.measures.resize(reader.count("measure count"));
   for (size_t i = 0; i < plan.measures.size(); ++i) {
     Measure& measure = plan.measures[i];
-    measure.kind = reader.choice("measure kind", Measure::Kind::Quotient);
+    measure.kind = reader.choice("measure kind", Measure::Kind::Item);
     const bool divides = measure.kind == Measure::Kind::Quotient;
     measure.part = reader.index("measure's part", plan.parts.size());
     measure.parameter = reader.integer("measure's parameter", divides ? 1 : 0, kLargest);
-    if (divides) measure.dividend = readSum(reader, i);
+    measure.operands.resize(measure.kind == Measure::Kind::Product ? 2 : divides ? 1 : 0);
+    for (LinearSum& operand : measure.operands) operand = readSum(reader, i);
   }
   plan.conditions.resize(reader.count("condition count"));
   for (Condition& condition : plan.conditions) {

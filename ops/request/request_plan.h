@@ -53,20 +53,35 @@ struct RequestPart {
   DtypeSet dtypes = kAnyDtype;
   bool contiguous = false;
   std::optional<std::string> text;  // what a string must equal
+  bool namesModelDevice = false;    // for a Device
 };
 
 struct Measure {
-  enum class Kind : uint8_t { Rank, Numel, Size, Length, Scalar, Quotient };
+  enum class Kind : uint8_t {
+    Rank,
+    Numel,
+    Size,
+    Length,
+    Scalar,
+    Quotient,
+    // Of two counts. A negative one counts as 0, and one over kMaxPlanValue fails the guard.
+    Product,
+    // The number in an int32 or int64 tensor of one element.
+    Item,
+  };
   Kind kind = Kind::Rank;
   size_t part = 0;
   int64_t parameter = 0;  // the dimension, or the divisor
-  LinearSum dividend;     // of earlier measures
+  // Sums of earlier measures: the dividend, or the two factors.
+  std::vector<LinearSum> operands;
+
+  auto operator<=>(const Measure&) const = default;
 };
 
 enum class DeviceRule : uint8_t { Any, Cpu, Cuda };
 
 struct RequestPlan {
-  static constexpr int64_t kVersion = 1;
+  static constexpr int64_t kVersion = 2;
 
   // Unless Any: the model is on a device of this type, and every tensor part is on that device.
   DeviceRule device = DeviceRule::Any;

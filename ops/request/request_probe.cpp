@@ -2,9 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/class_type.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <unordered_set>
+
+#include "ops/core/tensors.h"
 
 namespace recfuse {
 namespace {
@@ -20,6 +23,12 @@ int64_t evaluateSum(const LinearSum& sum, const std::vector<int64_t>& measures) 
 
 bool isStrided(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == c10::kStrided && !tensor.is_nested();
+}
+
+std::optional<int64_t> itemOf(const at::Tensor& tensor) {
+  const bool readable =
+      tensor.numel() == 1 && isIndexType(tensor.scalar_type()) && !tensor.is_meta();
+  return readable ? std::optional(tensor.item<int64_t>()) : std::nullopt;
 }
 
 }  // namespace
@@ -43,21 +52,35 @@ std::optional<c10::IValue> findItem(const c10::IValue& parent, const c10::IValue
   return items[static_cast<size_t>(index)];
 }
 
-std::optional<int64_t> takeMeasure(const c10::IValue& value, Measure::Kind kind,
-                                   int64_t dimension) {
+std::optional<int64_t> takeMeasure(const Measure& measure, const c10::IValue& part,
+                                   c10::ArrayRef<int64_t> operands) {
+  const Measure::Kind kind = measure.kind;
+  if (kind == Measure::Kind::Quotient) return floorDivide(operands[0], measure.parameter);
+  if (kind == Measure::Kind::Product) {
+    if (std::max(operands[0], operands[1]) > kMaxPlanValue) return std::nullopt;
+    return std::max<int64_t>(operands[0], 0) * std::max<int64_t>(operands[1], 0);
+  }
   if (kind == Measure::Kind::Length) {
-    if (value.isList()) return value.toListRef().size();
-    if (value.isGenericDict()) return value.toGenericDict().size();
+    if (part.isList()) return part.toListRef().size();
+    if (part.isGenericDict()) return part.toGenericDict().size();
   } else if (kind == Measure::Kind::Scalar) {
-    if (value.isInt()) return value.toInt();
-    if (value.isBool()) return value.toBool() ? 1 : 0;
-  } else if (value.isTensor() && isStrided(value.toTensor())) {
-    const at::Tensor& tensor = value.toTensor();
+    if (part.isInt()) return part.toInt();
+    if (part.isBool()) return part.toBool() ? 1 : 0;
+  } else if (part.isTensor() && isStrided(part.toTensor())) {
+    const at::Tensor& tensor = part.toTensor();
     if (kind == Measure::Kind::Rank) return tensor.dim();
     if (kind == Measure::Kind::Numel) return tensor.numel();
-    if (dimension < tensor.dim()) return tensor.size(dimension);
+    if (kind == Measure::Kind::Item) return itemOf(tensor);
+    if (measure.parameter < tensor.dim()) return tensor.size(measure.parameter);
   }
   return std::nullopt;
+}
+
+bool namesDevice(const c10::IValue& named, c10::Device device) {
+  if (!named.isDevice()) return false;
+  const bool meansCurrent = device.is_cuda() && named.toDevice() == c10::Device(c10::kCUDA);
+  return device ==
+         (meansCurrent ? c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice() : named.toDevice());
 }
 
 RequestMatcher::RequestMatcher(RequestPlan plan) : plan_(std::move(plan)) {
@@ -86,6 +109,7 @@ bool RequestMatcher::partMatches(const RequestPart& part, const c10::IValue& val
                                  c10::Device device) const {
   if (value.isNone() != (part.presence == Presence::None)) return false;
   if (part.text) return value.isString() && value.toStringRef() == *part.text;
+  if (part.namesModelDevice) return namesDevice(value, device);
   if (!value.isTensor()) return true;
   const at::Tensor& tensor = value.toTensor();
   return isStrided(tensor) && (part.dtypes & dtypeBit(tensor.scalar_type())) != 0 &&
@@ -97,9 +121,10 @@ bool RequestMatcher::conditionsHold(const std::vector<c10::IValue>& parts) const
   std::vector<int64_t> measures;
   measures.reserve(plan_.measures.size());
   for (const Measure& measure : plan_.measures) {
-    const auto value = measure.kind == Measure::Kind::Quotient
-                           ? floorDivide(evaluateSum(measure.dividend, measures), measure.parameter)
-                           : takeMeasure(parts[measure.part], measure.kind, measure.parameter);
+    c10::SmallVector<int64_t, 2> operands;
+    for (const LinearSum& operand : measure.operands)
+      operands.push_back(evaluateSum(operand, measures));
+    const auto value = takeMeasure(measure, parts[measure.part], operands);
     if (!value) return false;
     measures.push_back(*value);
   }

@@ -11,8 +11,12 @@ namespace recfuse {
 std::optional<c10::IValue> findItem(const c10::IValue& parent, const c10::IValue& key,
                                     int64_t index);
 
-// Any measure but a quotient. Empty if `value` has no such measure.
-std::optional<int64_t> takeMeasure(const c10::IValue& value, Measure::Kind kind, int64_t dimension);
+// `operands` are the values of the measure's own. Empty if `part` has no such measure.
+std::optional<int64_t> takeMeasure(const Measure& measure, const c10::IValue& part,
+                                   c10::ArrayRef<int64_t> operands);
+
+// Whether a tensor that is moved to `named` stays where it is, on `device`.
+bool namesDevice(const c10::IValue& named, c10::Device device);
 
 // As Python's //, for a positive divisor.
 inline int64_t floorDivide(int64_t dividend, int64_t divisor) {

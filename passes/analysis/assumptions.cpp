@@ -155,20 +155,47 @@ DeviceRule Assumptions::assumeDevice() {
   return device_;
 }
 
-LinearSum Assumptions::intern(const std::tuple<int, size_t, int64_t, LinearSum>& key,
-                              const Quantity& quantity) {
-  const auto [found, added] = quantityIds_.try_emplace(key, quantities_.size());
+bool Assumptions::assumeNamesModelDevice(PartId id) {
+  // The model is rewritten on the CPU, so that is how the samples name its device.
+  const auto holds = [&](size_t i) {
+    return parts_[id].samples[i] && namesDevice(*parts_[id].samples[i], c10::kCPU);
+  };
+  if (!samplesAllow(holds) || !assumePresent(id)) return false;
+  edit(id).expected.namesModelDevice = true;
+  return true;
+}
+
+LinearSum Assumptions::intern(const Quantity& quantity) {
+  const auto [found, added] =
+      quantityIds_.try_emplace({quantity.guardable, quantity.measure}, quantities_.size());
   if (added) quantities_.push_back(quantity);
   return resolve({.terms = {{found->second, 1}}});
 }
 
 LinearSum Assumptions::measure(Measure::Kind kind, PartId part, int64_t dimension) {
-  return intern({static_cast<int>(kind), part, dimension, {}},
-                {.measure = {kind, part, dimension}, .nonNegative = kind != Measure::Kind::Scalar});
+  const bool isCount = kind != Measure::Kind::Scalar && kind != Measure::Kind::Item;
+  return intern({.measure = {kind, part, dimension}, .nonNegative = isCount});
+}
+
+std::optional<LinearSum> Assumptions::item(PartId part) {
+  const LinearSum item = measure(Measure::Kind::Item, part);
+  const bool seen =
+      sampleCount() > 0 && samplesAllow([&](size_t i) { return evaluate(item, i).has_value(); });
+  return seen ? std::optional(item) : std::nullopt;
 }
 
 LinearSum Assumptions::unknown(size_t value, int64_t aspect, bool nonNegative) {
-  return intern({-1, value, aspect, {}}, {.guardable = false, .nonNegative = nonNegative});
+  return intern({.measure = {.part = value, .parameter = aspect},
+                 .guardable = false,
+                 .nonNegative = nonNegative});
+}
+
+LinearSum Assumptions::product(const LinearSum& a, const LinearSum& b) {
+  std::vector factors{resolve(a), resolve(b)};
+  if (const auto known = asNumber(factors[0])) return factors[1] * *known;
+  if (const auto known = asNumber(factors[1])) return factors[0] * *known;
+  std::ranges::sort(factors);
+  return intern({.measure = {Measure::Kind::Product, 0, 0, factors}});
 }
 
 LinearSum Assumptions::quotient(const LinearSum& dividend, int64_t divisor) {
@@ -181,15 +208,14 @@ LinearSum Assumptions::quotient(const LinearSum& dividend, int64_t divisor) {
   }
   const bool nonNegative = hasFloorOfZero(sum) && sum.constant >= 0;
   return intern(
-      {static_cast<int>(Measure::Kind::Quotient), 0, divisor, sum},
-      {.measure = {Measure::Kind::Quotient, 0, divisor, sum}, .nonNegative = nonNegative});
+      {.measure = {Measure::Kind::Quotient, 0, divisor, {sum}}, .nonNegative = nonNegative});
 }
 
 std::optional<int64_t> Assumptions::divisorOf(const LinearSum& sum,
                                               const LinearSum& dividend) const {
   if (sum.constant != 0 || sum.terms.size() != 1 || sum.terms[0].second != 1) return std::nullopt;
   const Measure& measure = quantities_[sum.terms[0].first].measure;
-  const bool divides = measure.kind == Measure::Kind::Quotient && measure.dividend == dividend;
+  const bool divides = measure.kind == Measure::Kind::Quotient && measure.operands[0] == dividend;
   return divides ? std::optional(measure.parameter) : std::nullopt;
 }
 
@@ -229,13 +255,14 @@ std::optional<int64_t> Assumptions::evaluate(const LinearSum& sum, size_t sample
   LinearSum total = number(sum.constant);
   for (const auto& [id, coefficient] : sum.terms) {
     const Measure& measure = quantities_[id].measure;
-    std::optional<int64_t> value;
-    if (measure.kind == Measure::Kind::Quotient) {
-      if (const auto dividend = evaluate(measure.dividend, sample))
-        value = floorDivide(*dividend, measure.parameter);
-    } else if (const auto& item = parts_[measure.part].samples[sample]) {
-      value = takeMeasure(*item, measure.kind, measure.parameter);
+    std::vector<int64_t> operands;
+    for (const LinearSum& operand : measure.operands) {
+      const auto value = evaluate(operand, sample);
+      if (!value) return std::nullopt;
+      operands.push_back(*value);
     }
+    const auto& part = parts_[measure.part].samples[sample];
+    const auto value = part ? takeMeasure(measure, *part, operands) : std::nullopt;
     if (!value) return std::nullopt;
     total = total + number(*value) * coefficient;
   }
@@ -247,7 +274,9 @@ bool Assumptions::collectParts(const LinearSum& sum, std::vector<PartId>& parts)
     const Quantity& quantity = quantities_[term.first];
     parts.push_back(quantity.measure.part);
     return quantity.guardable && canGuard(parts.back()) &&
-           collectParts(quantity.measure.dividend, parts);
+           std::ranges::all_of(quantity.measure.operands, [&](const LinearSum& operand) {
+             return collectParts(operand, parts);
+           });
   });
 }
 
@@ -354,7 +383,7 @@ Assumptions::Guard Assumptions::guard() const {
       if (!measureNumbers.contains(id)) {
         Measure measure = quantities_[id].measure;
         measure.part = partNumbers[measure.part];
-        measure.dividend = renumber(measure.dividend);
+        for (LinearSum& operand : measure.operands) operand = renumber(operand);
         measureNumbers[id] = plan.measures.size();
         plan.measures.push_back(std::move(measure));
       }

@@ -43,11 +43,17 @@ class Assumptions {
   bool assumeContiguous(PartId part);
   // The model, and each tensor that is assumed present, is on a device of the returned type.
   DeviceRule assumeDevice();
+  // For a part that is a Device.
+  bool assumeNamesModelDevice(PartId part);
 
   LinearSum measure(Measure::Kind kind, PartId part, int64_t dimension = 0);
+  // For a tensor: its one element, if the samples show it to be an integer.
+  std::optional<LinearSum> item(PartId part);
   // A number that no guard can compute. `value` and `aspect` identify it.
   LinearSum unknown(size_t value, int64_t aspect, bool nonNegative);
   LinearSum quotient(const LinearSum& dividend, int64_t divisor);
+  // For two numbers that are not negative where the product is used.
+  LinearSum product(const LinearSum& a, const LinearSum& b);
   // The d for which `sum` is quotient(dividend, d).
   std::optional<int64_t> divisorOf(const LinearSum& sum, const LinearSum& dividend) const;
   // Replaces the measures that are pinned to a value.
@@ -83,6 +89,7 @@ class Assumptions {
   };
   struct Quantity {
     Measure measure;
+    // If not, the measure only tells one quantity from another.
     bool guardable = true;
     bool nonNegative = true;
     std::optional<int64_t> pinned;
@@ -99,8 +106,7 @@ class Assumptions {
   bool canGuard(PartId part) const;
   bool assumeOfTensor(PartId part, const std::function<bool(const at::Tensor&)>& holds);
   void guardPart(PartId part, Presence presence);
-  LinearSum intern(const std::tuple<int, size_t, int64_t, LinearSum>& key,
-                   const Quantity& quantity);
+  LinearSum intern(const Quantity& quantity);
   std::optional<int64_t> evaluate(const LinearSum& sum, size_t sample) const;
   bool collectParts(const LinearSum& sum, std::vector<PartId>& parts) const;
   bool hasFloorOfZero(const LinearSum& sum) const;
@@ -111,7 +117,7 @@ class Assumptions {
   std::vector<Part> parts_{1};
   std::map<std::tuple<PartId, int64_t, std::optional<std::string>>, PartId> partIds_;
   std::vector<Quantity> quantities_;
-  std::map<std::tuple<int, size_t, int64_t, LinearSum>, size_t> quantityIds_;
+  std::map<std::pair<bool, Measure>, size_t> quantityIds_;
   std::vector<Condition> conditions_;
   Knowledge knowledge_;
   size_t revision_ = 0;

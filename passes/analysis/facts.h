@@ -49,6 +49,9 @@ class Facts final : public Inference {
   LinearSum quotient(const LinearSum& dividend, int64_t divisor) override {
     return assumptions_.quotient(dividend, divisor);
   }
+  LinearSum product(const LinearSum& a, const LinearSum& b) override {
+    return assumptions_.product(a, b);
+  }
   std::optional<int64_t> divisorOf(const LinearSum& sum, const LinearSum& dividend) const override {
     return assumptions_.divisorOf(sum, dividend);
   }
@@ -145,6 +148,7 @@ class Facts final : public Inference {
 
   std::optional<PartId> itemOf(Value* container, const IValue& indexOrKey, const TypePtr& type);
   std::optional<LinearSum> computeInteger(Value* value);
+  std::optional<LinearSum> requestItem(Node* cast);
   std::optional<LinearSum> computeArithmetic(Node* node);
   std::optional<Condition> comparison(Node* node);
   std::optional<Condition> sizesTest(Node* node);

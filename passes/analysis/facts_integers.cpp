@@ -36,6 +36,7 @@ std::optional<LinearSum> Facts::computeInteger(Value* value) {
   }
   if (const auto outcome = requestTest(node)) return number(*outcome ? 1 : 0);
   if (node->inputs().empty() || !isInt(value)) return std::nullopt;
+  if (auto item = requestItem(node)) return item;
   Value* first = node->input(0);
   if (!isTensor(first)) return computeArithmetic(node);
 

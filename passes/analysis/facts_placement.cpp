@@ -24,7 +24,11 @@ bool Facts::computeIsOnModelDevice(Value* value) {
            modelIsOnCpu();
   }
   if (node->kind() == c10::prim::GetAttr) return hasMark(node, Mark::OnModelDevice);
-  if (const auto part = partOf(value)) return isTensor(value) && assumptions_.assumePresent(*part);
+  if (const auto part = partOf(value)) {
+    if (value->type()->kind() == c10::TypeKind::DeviceObjType)
+      return assumptions_.assumeNamesModelDevice(*part);
+    return isTensor(value) && assumptions_.assumePresent(*part);
+  }
   if (const auto elements = listElements(value)) return std::ranges::all_of(*elements, isHere);
   if (node->kind() == c10::prim::ListUnpack)
     return unpackedFrom(value) != nullptr && isHere(node->input());

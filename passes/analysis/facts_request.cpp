@@ -43,6 +43,21 @@ bool Facts::assumePresent(Value* value) {
   return part && assumptions_.assumePresent(*part);
 }
 
+// `int(tensor)` or `int(tensor.item())`, where the tensor is still as the guard would see it.
+std::optional<LinearSum> Facts::requestItem(Node* cast) {
+  if (!isOp(cast, "aten::Int") && !isOp(cast, "aten::IntImplicit")) return std::nullopt;
+  Node* read = isOp(cast->input(0)->node(), "aten::item") ? cast->input(0)->node() : cast;
+  Block* top = read->owningGraph()->block();
+  const auto part = isTensor(read->input(0)) && read->owningBlock() == top ? partOf(read->input(0))
+                                                                           : std::nullopt;
+  if (!part) return std::nullopt;
+  for (Node* earlier : allNodes(top)) {
+    if (earlier == read) break;
+    if (earlier->kind() != c10::prim::RaiseException && hasEffect(earlier)) return std::nullopt;
+  }
+  return assumptions_.item(*part);
+}
+
 // `key in request` and `argument is None`.
 std::optional<bool> Facts::requestTest(Node* node) {
   if (node->kind() == c10::aten::__contains__) {

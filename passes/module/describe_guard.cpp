@@ -17,17 +17,22 @@ std::string describeTerms(const LinearSum& sum, const std::vector<std::string>& 
 
 std::string describeMeasure(const Measure& measure, const std::string& part,
                             const std::vector<std::string>& earlier) {
+  const auto operands = c10::fmap(measure.operands, [&](const LinearSum& sum) {
+    const std::string terms = describeTerms(sum, earlier);
+    if (sum.constant != 0) return fmt::format("({} + {})", terms, sum.constant);
+    return sum.terms.size() == 1 && sum.terms[0].second == 1 ? terms : "(" + terms + ")";
+  });
   switch (measure.kind) {
     case Measure::Kind::Rank: return part + ".dim()";
     case Measure::Kind::Numel: return part + ".numel()";
     case Measure::Kind::Size: return fmt::format("{}.size({})", part, measure.parameter);
     case Measure::Kind::Length: return fmt::format("len({})", part);
     case Measure::Kind::Scalar: return part;
+    case Measure::Kind::Item: return fmt::format("int({})", part);
+    case Measure::Kind::Product: return fmt::format("{} * {}", operands[0], operands[1]);
     case Measure::Kind::Quotient: break;
   }
-  const int64_t shift = measure.dividend.constant;
-  return fmt::format("(({}{}) // {})", describeTerms(measure.dividend, earlier),
-                     shift == 0 ? "" : fmt::format(" + {}", shift), measure.parameter);
+  return fmt::format("({} // {})", operands[0], measure.parameter);
 }
 
 std::vector<std::string> describePart(const RequestPart& part) {
@@ -41,6 +46,7 @@ std::vector<std::string> describePart(const RequestPart& part) {
   std::vector<std::string> traits;
   if (!dtypes.empty()) traits.push_back(fmt::format("{}", fmt::join(dtypes, " or ")));
   if (part.contiguous) traits.emplace_back("contiguous");
+  if (part.namesModelDevice) traits.emplace_back("the model's device");
   if (part.text) traits.push_back(fmt::format("{:?}", *part.text));
   if (traits.empty() && part.key) traits.emplace_back("present");
   return traits;

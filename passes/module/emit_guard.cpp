@@ -2,6 +2,7 @@
 
 #include "passes/ir/constant_pool.h"
 #include "passes/module/guards.h"
+#include "passes/rules/inference.h"
 
 namespace recfuse {
 namespace {
@@ -104,12 +105,15 @@ class StockGuard {
       value = here_.op("prim::unchecked_cast", value, optional->getElementType());
     if (part.text) tests_.push_back(test("aten::eq", {value, here_.constant(*part.text)}));
     if (part.contiguous) tests_.push_back(test("aten::is_contiguous", value));
-    if (part.dtypes == kAnyDtype) return;
+    if (part.dtypes != kAnyDtype) checkDtype(value, part.dtypes);
+  }
+
+  void checkDtype(Value* tensor, DtypeSet dtypes) {
     std::vector<int64_t> codes;
     for (int64_t code = 0; code <= static_cast<int64_t>(c10::kBFloat16); ++code) {
-      if ((part.dtypes & dtypeBit(static_cast<c10::ScalarType>(code))) != 0) codes.push_back(code);
+      if ((dtypes & dtypeBit(static_cast<c10::ScalarType>(code))) != 0) codes.push_back(code);
     }
-    Value* dtype = integer("prim::dtype", value);
+    Value* dtype = integer("prim::dtype", tensor);
     tests_.push_back(codes.size() == 1
                          ? test("aten::eq", {dtype, here_.constant(codes[0])})
                          : test("aten::__contains__", {here_.integers(codes), dtype}));
@@ -139,6 +143,10 @@ class StockGuard {
         tests_.push_back(onCpu ? test("prim::is_cpu", part)
                                : test("aten::eq", {deviceOf(part), device}));
     }
+    for (size_t i = 1; i < parts_.size(); ++i) {
+      if (plan_.parts[i].namesModelDevice)
+        tests_.push_back(test("aten::eq", {parts_[i], deviceOf(anchor)}));
+    }
   }
 
   Value* sumOf(const LinearSum& sum) {
@@ -152,6 +160,10 @@ class StockGuard {
                              : integer("aten::sum", here_.list(c10::IntType::get(), terms));
   }
 
+  Value* valueOf(const LinearSum& sum) {
+    return integer("aten::add", {sumOf(sum), here_.constant(sum.constant)});
+  }
+
   Value* measureOf(const Measure& measure) {
     Value* part = parts_[measure.part];
     switch (measure.kind) {
@@ -160,20 +172,33 @@ class StockGuard {
       case Measure::Kind::Size:
         return integer("aten::size", {part, here_.constant(measure.parameter)});
       case Measure::Kind::Length: return integer("aten::len", part);
-      case Measure::Kind::Scalar: return isInt(part) ? part : integer("aten::Int", part);
-      case Measure::Kind::Quotient: break;
+      case Measure::Kind::Scalar:
+      case Measure::Kind::Item: return isInt(part) ? part : integer("aten::Int", part);
+      case Measure::Kind::Quotient:
+        return integer("aten::floordiv",
+                       {valueOf(measure.operands[0]), here_.constant(measure.parameter)});
+      case Measure::Kind::Product: break;
     }
-    Value* dividend =
-        integer("aten::add", {sumOf(measure.dividend), here_.constant(measure.dividend.constant)});
-    return integer("aten::floordiv", {dividend, here_.constant(measure.parameter)});
+    return integer("aten::mul", c10::fmap(measure.operands, [&](const LinearSum& factor) {
+                     Value* count = integer("prim::max", {valueOf(factor), here_.constant(0)});
+                     tests_.push_back(test("aten::le", {count, here_.constant(kMaxPlanValue)}));
+                     return count;
+                   }));
+  }
+
+  void checkMeasurable(const Measure& measure) {
+    Value* part = parts_[measure.part];
+    if (measure.kind == Measure::Kind::Size)
+      tests_.push_back(
+          test("aten::gt", {integer("aten::dim", part), here_.constant(measure.parameter)}));
+    if (measure.kind != Measure::Kind::Item) return;
+    tests_.push_back(test("aten::eq", {integer("aten::numel", part), here_.constant(1)}));
+    tests_.push_back(test("aten::__not__", test("prim::is_meta", part)));
+    checkDtype(part, kIndexDtypes);
   }
 
   void checkConditions() {
-    for (const Measure& measure : plan_.measures) {
-      if (measure.kind != Measure::Kind::Size) continue;
-      tests_.push_back(test("aten::gt", {integer("aten::dim", parts_[measure.part]),
-                                         here_.constant(measure.parameter)}));
-    }
+    for (const Measure& measure : plan_.measures) checkMeasurable(measure);
     endStage();
     for (const Measure& measure : plan_.measures) measures_.push_back(measureOf(measure));
     for (const auto& [sum, relation] : plan_.conditions) {

@@ -46,6 +46,8 @@ class Inference {
   virtual LinearSum integer(Value* value) = 0;
   // As Python's //, for a positive divisor.
   virtual LinearSum quotient(const LinearSum& dividend, int64_t divisor) = 0;
+  // For two numbers that are not negative where the product is used.
+  virtual LinearSum product(const LinearSum& a, const LinearSum& b) = 0;
   // The d for which `sum` is quotient(dividend, d).
   virtual std::optional<int64_t> divisorOf(const LinearSum& sum,
                                            const LinearSum& dividend) const = 0;

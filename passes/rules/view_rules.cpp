@@ -160,27 +160,35 @@ bool splitsEvenly(const Call& call) {
   return call.facts.assume(equal(total, *extent));
 }
 
-// `combine` takes a size that the call names and the input's.
-template <class Combine>
-std::optional<Shape> shapeOfBroadcast(const Call& call, const Combine& combine) {
+std::optional<Shape> shapeOfExpand(const Call& call) {
   const Shape base = call.shape(0);
   auto shape = call.ofSizes(call.input(1));
   if (!shape || shape->rank != base.rank) return std::nullopt;
-  for (size_t i = 0; i < base.sizes.size(); ++i)
-    shape->sizes[i] = combine(shape->sizes[i], base.sizes[i]).value_or(call.unknownSize(i));
+  for (size_t i = 0; i < base.sizes.size(); ++i) {
+    LinearSum& size = shape->sizes[i];
+    if (call.facts.decide(atLeast(size, number(0))) != true)
+      size = asNumber(size) == -1 ? base.sizes[i] : call.unknownSize(i);
+  }
   return call.ranked(shape->sizes);
 }
 
-std::optional<Shape> shapeOfExpand(const Call& call) {
-  return shapeOfBroadcast(call, [&](const LinearSum& size, const LinearSum& own) {
-    if (call.facts.decide(atLeast(size, number(0))) == true) return std::optional(size);
-    return asNumber(size) == -1 ? std::optional(own) : std::nullopt;
-  });
-}
-
+// tile and repeat put ones in front of the shorter of the sizes and the counts.
 std::optional<Shape> shapeOfTile(const Call& call) {
-  return shapeOfBroadcast(
-      call, [&](const LinearSum& count, const LinearSum& own) { return productOf({count, own}); });
+  const Shape base = call.shape(0);
+  const auto counts = call.ofSizes(call.input(1));
+  if (!counts || !base.knownRank()) return std::nullopt;
+  const size_t rank = std::max(base.sizes.size(), counts->sizes.size());
+  const auto padded = [&](Sizes sizes) {
+    sizes.insert(sizes.begin(), rank - sizes.size(), number(1));
+    return sizes;
+  };
+  Sizes sizes = padded(base.sizes);
+  const Sizes times = padded(counts->sizes);
+  for (size_t i = 0; i < rank; ++i) {
+    const LinearSum size = call.facts.product(sizes[i], times[i]);
+    sizes[i] = isModest(size) ? size : call.unknownSize(i);
+  }
+  return call.ranked(sizes);
 }
 
 // Of a cat along a numbered dimension. Empty if they are not known, or there is none.
@@ -274,7 +282,8 @@ const RuleRows kViewRules{
       .safe = splitsEvenly}},
     {{"aten::chunk"}, {.shape = shapeOfPiece, .dtype = dtypeOfFirst, .length = lengthOfSplit}},
     {{"aten::expand"}, {.shape = shapeOfExpand, .dtype = dtypeOfFirst}},
-    {{"aten::repeat", "aten::tile"}, {.shape = shapeOfTile, .dtype = dtypeOfFirst}},
+    {{"aten::repeat", "aten::tile"},
+     {.shape = shapeOfTile, .dtype = dtypeOfFirst, .contiguous = always}},
     {{"aten::cat", "aten::concat", "aten::concatenate"},
      {.traits = kAnyFirstInput,
       .shape = shapeOfCat,

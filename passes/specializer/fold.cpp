@@ -182,6 +182,11 @@ bool Specializer::foldDeviceQuery(Node* node, const Abstracts& inputs) {
     return false;
   const bool compares = name == "aten::eq" || name == "aten::ne";
   if ((name != "prim::type" && !compares) || !std::ranges::all_of(inputs, isHere)) return false;
+  // A request may leave out the index of its GPU, and then names another Device than a tensor does.
+  const auto isRequests = [&](const Abstract& value) {
+    return facts_.partOf(use(value)).has_value();
+  };
+  if (compares && !modelIsOnCpu() && std::ranges::any_of(inputs, isRequests)) return false;
   return compares ? answer(name == "aten::eq") : answer(modelIsOnCpu() ? "cpu" : "cuda");
 }
 

@@ -89,11 +89,12 @@ TEST(PlanFuzz, EveryFusedOp) {
 }
 
 TEST(PlanFuzz, RequestGuard) {
-  const RequestPlan plan{
-      DeviceRule::Cpu,
-      {{}, {}, {.parent = 1, .key = "x", .contiguous = true}},
-      {{Measure::Kind::Size, 2, 1}, {Measure::Kind::Quotient, 0, 2, {0, {{0, 1}}}}},
-      {{{-1, {{1, 1}}}, Relation::Positive}}};
+  const RequestPlan plan{DeviceRule::Cpu,
+                         {{}, {}, {.parent = 1, .key = "x", .contiguous = true}},
+                         {{Measure::Kind::Size, 2, 1},
+                          {Measure::Kind::Quotient, 0, 2, {{0, {{0, 1}}}}},
+                          {Measure::Kind::Product, 0, 0, {{0, {{0, 1}}}, {1, {{1, 1}}}}}},
+                         {{{-1, {{1, 1}}}, Relation::Positive}}};
   c10::Dict<std::string, at::Tensor> request;
   request.insert("x", at::zeros({1, 4}));
   const IValue arguments = c10::ivalue::Tuple::create(request);

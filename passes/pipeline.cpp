@@ -38,6 +38,7 @@ constexpr std::array kPasses{
     Pass{"fuse_jagged_permute", fuseJaggedPermute},
     Pass{"fuse_offsets", fuseOffsets},
     Pass{"fuse_lookups", fuseLookups},
+    Pass{"fuse_quantized_lookups", fuseQuantizedLookups},
     Pass{"group_offsets", groupOffsets},
     Pass{"gather_dict_reads", gatherDictReads},
     Pass{"wrap_method_calls", wrapMethodCalls},

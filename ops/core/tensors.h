@@ -6,6 +6,7 @@
 #include <c10/core/GradMode.h>
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "ops/core/kernel_types.h"
@@ -20,6 +21,10 @@ class TensorSpan {
   bool empty() const { return items_.empty(); }
   const at::Tensor& operator[](size_t i) const { return items_[i].toTensor(); }
   TensorSpan from(size_t first) const { return TensorSpan(items_.slice(first)); }
+  // Removes the first `count`, and returns them.
+  TensorSpan take(size_t count) {
+    return TensorSpan(std::exchange(items_, items_.slice(count)).slice(0, count));
+  }
   std::vector<at::Tensor> vec() const {
     std::vector<at::Tensor> tensors;
     tensors.reserve(size());

@@ -41,6 +41,19 @@ RECFUSE_INLINE void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof(V));
 }
 
+RECFUSE_INLINE int64_t integerAt(Integers items, int64_t i) {
+  return items.wide ? load<int64_t>(items.data + i * 8) : load<int32_t>(items.data + i * 4);
+}
+
+// `offset` comes from an id that is not checked yet, and may point anywhere. Call it straight from
+// the loop: GCC drops a call of a function that only prefetches, unless that is always inlined.
+template <int64_t Bytes>
+RECFUSE_INLINE void prefetchBytes(const char* base, uint64_t offset) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(base) + offset;
+  for (int64_t at = 0; at < Bytes; at += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(first + at));  // NOLINT(*-no-int-to-ptr)
+}
+
 // Unlike adding to zeros, this keeps the sign of a zero.
 template <int N>
 RECFUSE_INLINE Vector<float, N> splat(float value) {
@@ -123,6 +136,43 @@ RECFUSE_INLINE void storeFloats(char* to, Vector<float, N> floats) {
     const Bits kept = (bits & 0x7fffffff) > 0x7f800000 ? Bits{} + 0x7fc0 : rounded;
     store(to, __builtin_convertvector(kept, Vector<uint16_t, N>));
   }
+}
+
+template <int N>
+RECFUSE_INLINE void storeAs(Number type, char* to, Vector<float, N> floats) {
+  if (type == Number::F32) return store(to, floats);
+  type == Number::F16 ? storeFloats<Number::F16, N>(to, floats)
+                      : storeFloats<Number::BF16, N>(to, floats);
+}
+
+template <Number Type, int N>
+RECFUSE_INLINE Vector<float, N> roundTo(Vector<float, N> floats) {
+  char rounded[N * 4];
+  storeFloats<Type, N>(rounded, floats);
+  return loadFloats<Type, N>(rounded);
+}
+
+// FBGEMM rounds bfloat16 ties away from zero.
+template <Number Type, int N>
+RECFUSE_INLINE Vector<float, N> roundAsFbgemm(Vector<float, N> floats) {
+  if constexpr (Type != Number::BF16) return roundTo<Type, N>(floats);
+  const auto bits = __builtin_bit_cast(Vector<uint32_t, N>, floats);
+  return __builtin_bit_cast(Vector<float, N>, (bits + 0x8000) & 0xffff0000);
+}
+
+// Covers `width` columns, each time with the widest strip of Count vectors of N lanes that fits.
+// Stops when strip<N, Count>(column) returns false.
+template <int N = kFloatLanes, int Count = 8, class Strip>
+RECFUSE_INLINE bool forEachStrip(int64_t width, const Strip& strip, int64_t column = 0) {
+  for (; width - column >= int64_t{N} * Count; column += int64_t{N} * Count) {
+    if (!strip.template operator()<N, Count>(column)) return false;
+  }
+  if (column == width) return true;
+  if constexpr (Count > 1)
+    return forEachStrip<N, Count / 2>(width, strip, column);
+  else if constexpr (N > 1)
+    return forEachStrip<(N > 4 ? N / 2 : 1), 1>(width, strip, column);
+  return true;
 }
 
 template <Number Type>

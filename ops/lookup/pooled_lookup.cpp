@@ -1,6 +1,5 @@
 // Pools many features straight into their final columns.
 #include <algorithm>
-#include <atomic>
 
 #include "ops/core/op_family.h"
 #include "ops/cpu/parallel.h"
@@ -33,8 +32,9 @@ bool idsAreInTable(const PoolJob& job) {
   });
 }
 
-// Takes the first `bags` of a job, which has more.
-PoolJob cutOff(PoolJob& job, int64_t bags) {
+std::optional<PoolJob> cutOff(PoolJob& job, int64_t pieces) {
+  const int64_t bags = job.bags / pieces;
+  if (bags == 0 || job.output.data == nullptr) return std::nullopt;
   PoolJob front = job;
   front.bags = bags;
   job.bags -= bags;
@@ -51,32 +51,12 @@ PoolJob cutOff(PoolJob& job, int64_t bags) {
   return front;
 }
 
-std::vector<PoolJob> cutEach(const std::vector<PoolJob>& jobs, int64_t pieces) {
-  std::vector<PoolJob> cut;
-  for (PoolJob job : jobs) {
-    const int64_t bags = (job.bags + pieces - 1) / pieces;
-    while (job.output.data != nullptr && job.bags > bags) cut.push_back(cutOff(job, bags));
-    cut.push_back(job);
-  }
-  return cut;
-}
-
 bool poolOnCpu(std::vector<PoolJob> jobs) {
   int64_t bytes = 0;
   for (const PoolJob& job : jobs) bytes += (job.idCount + job.bags) * job.width * 4;
-  // A few features cannot be shared out evenly.
-  constexpr int64_t kJobsPerThread = 4;
-  const int64_t threads = cpu::threadsFor(bytes);
-  if (threads > 1 && std::ssize(jobs) < threads * kJobsPerThread) jobs = cutEach(jobs, threads);
-  std::atomic<bool> valid = true;
-  // A feature at a time, so that its table stays in the cache.
-  cpu::parallelOver(std::ssize(jobs), bytes, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const PoolJob& job = jobs[static_cast<size_t>(i)];
-      if (!(job.output.data != nullptr ? poolBags(job) : idsAreInTable(job))) valid = false;
-    }
+  return cpu::runJobs(std::move(jobs), bytes, cutOff, [](const PoolJob& job) {
+    return job.output.data != nullptr ? poolBags(job) : idsAreInTable(job);
   });
-  return valid;
 }
 
 class LookupKernel final : public FusedKernel {

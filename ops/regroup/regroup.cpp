@@ -73,27 +73,30 @@ bool SourceSurvey::add(int64_t rows, int64_t width, c10::ScalarType dtype) {
   return rows == rows_;
 }
 
+bool SourceSurvey::addInput(const at::Tensor& input) {
+  if (!isPlain(input, device_) || input.dim() != 2) return false;
+  if (input.stride(1) != 1 && input.size(1) > 1 && input.size(0) > 0) return false;
+  Matrix& matrix = inputs_.emplace_back(matrixOf(input));
+  int64_t rows = input.size(0);
+  if (const Broadcast broadcast = plan_.sources[dtypes_.size()].broadcast;
+      broadcast != Broadcast::None) {
+    if (repeats_.empty()) return false;
+    const int64_t count = repeats_[0].toInt();
+    repeats_ = repeats_.slice(1);
+    if (rows == 1 && count >= 0) {
+      matrix.rowStride = 0;
+      rows = count;
+    } else if (count != (broadcast == Broadcast::Tile ? 1 : rows)) {
+      return false;
+    }
+  }
+  return add(rows, input.size(1), input.scalar_type());
+}
+
 bool SourceSurvey::addInputs(TensorSpan inputs) {
   if (dtypes_.size() + inputs.size() != plan_.sources.size()) return false;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const at::Tensor& input = inputs[i];
-    if (!isPlain(input, device_) || input.dim() != 2) return false;
-    if (input.stride(1) != 1 && input.size(1) > 1 && input.size(0) > 0) return false;
-    Matrix& matrix = inputs_.emplace_back(matrixOf(input));
-    int64_t rows = input.size(0);
-    if (const Broadcast broadcast = plan_.sources[dtypes_.size()].broadcast;
-        broadcast != Broadcast::None) {
-      if (repeats_.empty()) return false;
-      const int64_t count = repeats_[0].toInt();
-      repeats_ = repeats_.slice(1);
-      if (rows == 1 && count >= 0) {
-        matrix.rowStride = 0;
-        rows = count;
-      } else if (count != (broadcast == Broadcast::Tile ? 1 : rows)) {
-        return false;
-      }
-    }
-    if (!add(rows, input.size(1), input.scalar_type())) return false;
+    if (!addInput(inputs[i])) return false;
   }
   return repeats_.empty();
 }

@@ -1,4 +1,4 @@
-// recfuse::regroup, and the parts of it that the lookup op shares.
+// recfuse::regroup, and the parts of it that the lookup ops share.
 #pragma once
 
 #include "ops/core/fused_op.h"
@@ -14,7 +14,10 @@ class SourceSurvey {
   // `repeats` is the op's argument of that name.
   SourceSurvey(const ColumnPlan& plan, const c10::IValue& repeats, c10::Device device);
 
+  // A source that the op itself computes into the outputs.
   bool add(int64_t rows, int64_t width, c10::ScalarType dtype);
+  bool addInput(const at::Tensor& input);
+  // All the sources that are left.
   bool addInputs(TensorSpan inputs);
   // Empty if the dtypes ask for more than one rounding.
   std::optional<Matrices> makeOutputs(c10::ArrayRef<int64_t> widths, Outputs& outputs) const;

@@ -164,6 +164,12 @@ void Aliases::noteEffects(Node* node) {
   if (visible) visibleEffects_.push_back(node);
 }
 
+bool Aliases::holdsWritten(Value* value) const {
+  bool written = false;
+  forEachMutable(value, [&](Value* part) { written |= isWritten(part); });
+  return written;
+}
+
 bool Aliases::writesShared(const TypePtr& type) const {
   if (type->kind() == c10::TypeKind::TensorType) return groups_[root(kOutside)].written;
   return std::ranges::any_of(writtenSharedTypes_,

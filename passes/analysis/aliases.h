@@ -16,6 +16,8 @@ class Aliases {
   explicit Aliases(Graph& graph);
 
   bool isWritten(Value* tensor) const { return groupOf(tensor).written; }
+  // Also for a list of tensors.
+  bool holdsWritten(Value* value) const;
   bool isReshaped(Value* tensor) const { return groupOf(tensor).reshaped; }
   bool layoutIsRead(Value* tensor) const { return groupOf(tensor).layoutRead; }
   // By view(), which refuses some strides.

@@ -12,7 +12,8 @@ namespace {
 
 class DuplicateMerger {
  public:
-  explicit DuplicateMerger(Rewriter& rewriter) : aliases_(rewriter.aliases) {
+  explicit DuplicateMerger(Rewriter& rewriter)
+      : facts_(rewriter.facts), aliases_(rewriter.aliases) {
     for (const Node* node : allNodes(rewriter.graph.block())) {
       if (node->kind() == c10::prim::SetAttr || !isTrusted(node)) attributesChange_ = true;
     }
@@ -33,7 +34,10 @@ class DuplicateMerger {
       const auto isUnchanged = [&](Value* input) {
         return aliases_.isUnchangedBetween(input, found->second, node);
       };
-      if (isNew || !std::ranges::all_of(node->inputs(), isUnchanged)) continue;
+      // A place in the request holds the same tensor, whatever is written into that tensor.
+      if (isNew ||
+          !(facts_.partOf(node->output(0)) || std::ranges::all_of(node->inputs(), isUnchanged)))
+        continue;
       node->replaceAllUsesWith(found->second);
       node->destroy();
       ++merged_;
@@ -89,6 +93,7 @@ class DuplicateMerger {
     });
   }
 
+  Facts& facts_;
   const Aliases& aliases_;
   bool attributesChange_ = false;
   std::unordered_map<std::string, Node*> seen_;

@@ -12,6 +12,7 @@ void fuseRanges(Rewriter& rewriter);
 void fuseJaggedPermute(Rewriter& rewriter);
 void fuseOffsets(Rewriter& rewriter);
 void fuseLookups(Rewriter& rewriter);
+void fuseQuantizedLookups(Rewriter& rewriter);
 void groupOffsets(Rewriter& rewriter);
 void gatherDictReads(Rewriter& rewriter);
 void wrapMethodCalls(Rewriter& rewriter);

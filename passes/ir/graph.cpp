@@ -103,6 +103,14 @@ std::optional<std::vector<int64_t>> constantInts(Value* list) {
   return numbers;
 }
 
+std::optional<std::vector<int64_t>> constantIntegers(const Value* value, c10::ScalarType dtype) {
+  const auto tensor = constantTensor(value);
+  if (!tensor || !tensor->is_cpu() || tensor->scalar_type() != dtype || !tensor->is_contiguous())
+    return std::nullopt;
+  const at::Tensor wide = tensor->to(c10::kLong);
+  return std::vector(wide.const_data_ptr<int64_t>(), wide.const_data_ptr<int64_t>() + wide.numel());
+}
+
 std::optional<c10::ArrayRef<Value*>> listElements(Value* list) {
   if (list == nullptr || list->node()->kind() != c10::prim::ListConstruct ||
       hasMark(list->node(), Mark::Mutable)) {

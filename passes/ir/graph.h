@@ -62,6 +62,8 @@ std::optional<bool> constantBool(const Value* value);
 std::optional<std::string> constantString(const Value* value);
 std::optional<at::Tensor> constantTensor(const Value* value);
 std::optional<std::vector<int64_t>> constantInts(Value* list);
+// The elements of a dense tensor of that dtype.
+std::optional<std::vector<int64_t>> constantIntegers(const Value* value, c10::ScalarType dtype);
 
 // Whether the node is our op of that name, in a form with numbered results.
 bool isFused(const Node* node, std::string_view family);

@@ -48,7 +48,8 @@ void keepChecks(Graph& graph) {
     if (node->hasUses() || node->outputs().empty() || !node->blocks().empty()) continue;
     // What removeDeadCode() left unused may raise, and torch would drop it. So it would a write to
     // a tensor that it wrongly takes for unused, as after a loop of no trips.
-    if (!hasEffect(node) || (node->kind().is_aten() && isTensor(node->output(0))))
+    if (!hasEffect(node) ||
+        ((node->kind().is_aten() || hasTrait(node, kRepairs)) && isTensor(node->output(0))))
       pin(node->output(0), node);
   }
 }

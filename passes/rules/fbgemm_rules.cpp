@@ -2,6 +2,7 @@
 // listed here are trusted.
 #include <algorithm>
 
+#include "ops/quantized/quantized_plan.h"
 #include "passes/rules/effects.h"
 
 namespace recfuse {
@@ -61,13 +62,8 @@ std::optional<int64_t> countOfGroups(const Call& call) {
 }
 
 std::optional<Dtype> dtypeOfTableBatched(const Call& call) {
-  // FBGEMM's SparseType.
-  switch (constantInt(call.named("output_dtype")).value_or(-1)) {
-    case 0: return Dtype{c10::kFloat};
-    case 1: return Dtype{c10::kHalf};
-    case 5: return Dtype{c10::kBFloat16};
-    default: return std::nullopt;
-  }
+  const auto dtype = dtypeOfSparseType(constantInt(call.named("output_dtype")).value_or(-1));
+  return dtype ? std::optional(Dtype{dtype}) : std::nullopt;
 }
 
 std::optional<Shape> shapeOfTableBatched(const Call& call) {

@@ -79,7 +79,7 @@ const RuleRows kScriptRules{
       .dtype = dtypeOfBranches,
       .safe = always}},
     {{"prim::unchecked_cast"},
-     {.traits = kStructural | kAnyFirstInput,
+     {.traits = kStructural | kView | kAnyFirstInput,
       .shape = shapeOfFirst,
       .dtype = dtypeOfFirst,
       .safe = always}},

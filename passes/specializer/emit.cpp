@@ -24,6 +24,19 @@ bool Specializer::looksUpInLargeContainer(const Node* node, const Abstract& cont
   return cell == nullptr || cell->items.size() > kSmall;
 }
 
+// An optional tensor of the request, such as weights, is given or not as in all the samples.
+Abstracts Specializer::withOptionalsSettled(const Node* node, Abstracts inputs) {
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  for (size_t i = 0; schema != nullptr && i < std::min(inputs.size(), schema->arguments().size());
+       ++i) {
+    const bool isOptional = inputs[i].kind == Kind::Runtime &&
+                            *inputs[i].type == *c10::OptionalType::ofTensor() &&
+                            *schema->arguments()[i].type() == *inputs[i].type;
+    if (isOptional) inputs[i] = fromRequestPart(inputs[i].value);
+  }
+  return inputs;
+}
+
 void Specializer::emit(Node* node, const Abstracts& inputs) {
   // A container that is only read need not escape: the op gets a copy of its present contents.
   const bool returnsContainers = std::ranges::any_of(

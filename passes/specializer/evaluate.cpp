@@ -62,7 +62,7 @@ Specializer::Flow Specializer::runNode(Node* node) {
                     runItemAccess(node, inputs) || runRearrangement(node, inputs) ||
                     facts_.tentatively([&] { return foldDeviceQuery(node, inputs); }) ||
                     facts_.tentatively([&] { return fold(node, inputs); });
-  if (!done) emit(node, inputs);
+  if (!done) emit(node, withOptionalsSettled(node, inputs));
   return node->kind() == c10::prim::RaiseException ? Flow::Raises : Flow::Continues;
 }
 

@@ -114,6 +114,7 @@ class Specializer {
 
   // emit.cpp
   bool looksUpInLargeContainer(const Node* node, const Abstract& container);
+  Abstracts withOptionalsSettled(const Node* node, Abstracts inputs);
   void emit(Node* node, const Abstracts& inputs);
   Abstract refine(Value* value);
   Node* append(c10::Symbol kind, c10::ArrayRef<Value*> inputs, const std::vector<TypePtr>& results);

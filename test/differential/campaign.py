@@ -76,7 +76,8 @@ def check(body, seed):
         return torch.jit.load(io.BytesIO(file))
 
     # Each engine must start from the saved state, if the program changes it.
-    fresh = load if "self.history" in body or "self.counter" in body else functools.cache(load)
+    has_state = any(f"self.{name}" in body for name in ("history", "counter", "warning"))
+    fresh = load if has_state else functools.cache(load)
 
     # torch's default executor drops dead code, and its errors, before its first run. Its other
     # optimizations only take time here.

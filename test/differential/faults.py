@@ -68,6 +68,16 @@ FAULTS = [
         "false",
     ),
     Fault(
+        "passes/fusions/quantized/fuse_quantized_lookups.cpp",
+        "return checkCanPass(node, rewriter_);",
+        "return true;",
+    ),
+    Fault(
+        "passes/fusions/quantized/table_batches.cpp",
+        "return feedsOnlyMatch(output);",
+        "return output != nullptr;",
+    ),
+    Fault(
         "passes/fusions/offsets/group_offsets.cpp",
         "rewriter.aliases.canMove(scan, members[0])",
         "scan->owningBlock() == members[0]->owningBlock()",

@@ -28,6 +28,16 @@ class Host(nn.Module):
         self.calls = 0
         self.history = [1]
         self.counter = torch.classes.fbgemm.AtomicCounter()
+        # Three quantized tables, of int8, int4 and float16 rows. Bytes below 64 make no infinity.
+        self.rows = torch.randint(64, (3 * 128,), generator=generator, dtype=torch.uint8)
+        self.places = torch.full((3,), 3, dtype=torch.int32)
+        self.starts = torch.tensor([128, 0, 256])
+        self.row_types = torch.tensor([2, 3, 1], dtype=torch.uint8)
+        self.columns = torch.tensor([0, 4, 8, 12], dtype=torch.int32)
+        self.row_counts = torch.full((3,), ROWS)
+        self.kept_rows = torch.arange(2 * ROWS) % 7 - 1
+        self.kept_starts = torch.tensor([0, ROWS, ROWS, 2 * ROWS])
+        self.warning = torch.zeros(1, dtype=torch.int64)
 
 
 def source_of(body):

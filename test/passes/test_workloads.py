@@ -8,7 +8,9 @@ import torch
 
 import recfuse
 from support.answers import assert_equal, reloaded
+from support.quantized import fbgemm_calls
 from support.rewriting import rewrite
+from tools.rankers import CPU, RANKERS
 from tools.workloads import ROWS, WORKLOADS
 
 BOOKKEEPING = ("prim::Loop", "prim::CreateObject", "prim::SetAttr", "aten::_set_item", "prim::If")
@@ -56,6 +58,38 @@ def test_same_answers_and_no_bookkeeping(workload_file, name, guide):
     assert result.raised > 0
     assert not [kind for kind in BOOKKEEPING if result.ops[kind]]
     assert result.ops["prim::DictConstruct"] == (name == "ranker_int8")  # its result
+
+
+@pytest.mark.parametrize("name", RANKERS)
+def test_rankers_keep_their_answers_and_no_branch(workload_file, name):
+    model, samples = load(workload_file(name))
+    request = RANKERS[name].request(5)
+    odd = [
+        (RANKERS[name].request(0), CPU),
+        (request, torch.device("cpu", 0)),
+        (changed(request, "1.values", lambda values: values + ROWS // 2), CPU),
+        (changed(request, "lengths", torch.Tensor.int), CPU),
+        (changed(request, "batch_size", lambda size: size + 0.5), CPU),
+        (changed(request, "batch_size", torch.neg), CPU),
+    ]
+    result = rewrite(model, samples, odd, exact=False, static=False)
+    assert not [kind for kind in BOOKKEEPING if result.ops[kind]]
+    assert "device is the model's device" in result.report["guard"]
+
+
+@pytest.mark.parametrize(
+    "name", ["small_dlrm", "mmoe", "towers_int8", "ranker_int8", "dlrm_int8", "dlrm_sharded"]
+)
+def test_int8_models_run_without_fbgemm(workload_file, name):
+    model, samples = load(workload_file(name))
+    module = reloaded(recfuse.optimize(model, samples))
+    unfused = recfuse.optimize(model, samples, skip=["fuse_quantized_lookups"])
+    for request in samples:
+        with fbgemm_calls() as calls:
+            answer = module(*request)
+        assert not calls
+        assert_equal(answer, unfused(*request))
+        assert_equal(answer, model(*request), exact=False)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -1,6 +1,8 @@
-"""Writes a tiny rewritten model for each op, with its original's answers: python make.py FOLDER.
+"""Writes a tiny rewritten model for each op, with its original's answers.
 
-Run it once for each new format version. The files of a released version never change.
+    python make.py FOLDER OP [OP ...]
+
+Run it for the ops that are new or changed in a format version. Released files never change.
 """
 
 import sys
@@ -20,6 +22,13 @@ PROGRAMS = {
     "gather_ranges": 'return list(torch.ops.fb.gather_ranges(r["ids"], torch.ops.fb.clip_ranges(r["lengths"].view(1, 1, 2), 1)))',
     "pooled_lookup": 'return [torch.cat([torch.embedding(self.table, r["ids"]), torch.embedding_bag(self.table, r["ids"], r["ids"].sort()[0], False, 1)[0]], 1)]',
     "dict_values": 'return [torch.cat([r["ids"], r["lengths"], r["ids"], r["ids"]])]',
+    "quantized_lookup": """lengths = r["lengths"].tile(int(r["one"]))
+  assert len(lengths) == 2
+  offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths).long()
+  torch.ops.fbgemm.bounds_check_indices(torch.tensor([3]), r["ids"], offsets, 1, self.warning)
+  layout = torch.tensor([3]).int(), torch.tensor([0]), torch.tensor([2]).to(torch.uint8), torch.tensor([0, 4]).int()
+  lookup = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
+  return [lookup(self.rows, self.rows, *layout, 4, 0, 0, 4, 0, 0, r["ids"], offsets, 0, None)]""",
     "call_method": 'return [r["x"] + self.counter.increment()]',
 }
 
@@ -29,25 +38,28 @@ class Model(nn.Module):
         super().__init__()
         self.table = torch.arange(6.0).view(3, 2)
         self.order = torch.tensor([1, 0], dtype=torch.int32)
+        self.rows = torch.arange(30, 54, dtype=torch.uint8)
+        self.warning = torch.zeros(1, dtype=torch.int64)
         self.counter = torch.classes.fbgemm.AtomicCounter()
 
 
-def main(folder):
+def main(folder, names):
     torch.ops.load_library(str(recfuse.fb_library_path()))
     request = {
         "x": torch.arange(8.0).view(2, 4),
         "lengths": torch.tensor([1, 2], dtype=torch.int32),
         "ids": torch.tensor([2, 0, 1]),
+        "one": torch.tensor(1),
     }
     folder.mkdir()
     answers = {}
-    for name, body in PROGRAMS.items():
+    for name in names:
         model = torch.jit._recursive.create_script_module(Model(), lambda _: [], share_types=False)
-        model.define(f"def forward(self, r: Dict[str, Tensor]):\n  {body}\n")
+        model.define(f"def forward(self, r: Dict[str, Tensor]):\n  {PROGRAMS[name]}\n")
         recfuse.optimize(model, [(request,)]).save(folder / f"{name}.pt")
         answers[name] = model(request)
     torch.save({"request": request, "answers": answers}, folder / "expected.pt")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from recfuse_command import native_root
 from support.rewriting import as_module, without_methods
+from tools.rankers import RANKERS
 
 X = torch.randn(3, 6)
 
@@ -100,6 +101,15 @@ def test_frozen_model_and_fbgemm_without_a_flag(workload_file, tmp_path):
     assert report["fast_path"]["recfuse::regroup_2"] == 1
     assert "prim::If" not in report["fast_path"]
     assert (tmp_path / "out.pt").stat().st_size <= path.stat().st_size * 1.1 + 2**20
+
+
+@pytest.mark.parametrize("name", RANKERS)
+def test_rankers_are_rewritten_verified_and_profiled(workload_file, tmp_path, name):
+    model, fast = workload_file(name), tmp_path / "fast.pt"
+    inputs = "--inputs", model.with_suffix(".requests.pt")
+    command("optimize", model, "-o", fast, *inputs)
+    command("verify", model, fast, "--exact", *inputs)
+    assert "_lookup_1" in command("profile", model, fast, "--seconds", 0, *inputs).stdout
 
 
 @pytest.mark.parametrize(

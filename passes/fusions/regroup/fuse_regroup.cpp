@@ -22,7 +22,7 @@ bool isPlainCat(const Regrouping& regrouping) {
     return isCat(node) || node->kind() == c10::prim::ListConstruct;
   };
   const auto isLookup = [](const RegroupSource& source) {
-    return lookupBehind(source.tensor) != nullptr;
+    return canBePooledInPlace(source.tensor);
   };
   return regrouping.absorbed.size() <= 2 && std::ranges::all_of(regrouping.absorbed, isBare) &&
          std::ranges::none_of(regrouping.sources, isLookup);

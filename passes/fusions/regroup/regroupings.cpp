@@ -24,7 +24,7 @@ bool takesPartInRegrouping(Node* cat, c10::ArrayRef<Value*> pieces) {
     if (isOp(piece->node(), "aten::to")) piece = piece->node()->input(0);
     const Node* maker = unpackedFrom(piece) != nullptr ? unpackedFrom(piece) : piece->node();
     return slicesColumns(maker) || isPooledPermute(maker) || kFeeders.contains(nameOf(maker)) ||
-           isCat(maker) || lookupBehind(piece) != nullptr;
+           isCat(maker) || canBePooledInPlace(piece);
   };
   const std::function<bool(const Value*, int)> isRegrouped = [&](const Value* value, int steps) {
     return std::ranges::any_of(value->uses(), [&](const jit::Use& use) {
@@ -87,13 +87,6 @@ Result matchCat(Node* cat, Rewriter& rewriter) {
         &window - windows.data());
   }
   return regrouping;
-}
-
-std::optional<std::vector<int64_t>> constantIntegers(const Value* value, c10::ScalarType dtype) {
-  const auto tensor = constantTensor(value);
-  if (!tensor || tensor->scalar_type() != dtype || !tensor->is_contiguous()) return std::nullopt;
-  const at::Tensor wide = tensor->to(c10::kLong);
-  return std::vector(wide.const_data_ptr<int64_t>(), wide.const_data_ptr<int64_t>() + wide.numel());
 }
 
 Result matchPooledPermute(Node* permute, Rewriter& rewriter) {
@@ -291,6 +284,11 @@ Node* lookupBehind(Value* value) {
   const bool looksUp =
       isOp(value->node(), "aten::embedding_bag") || isOp(value->node(), "aten::embedding");
   return looksUp && value->offset() == 0 ? value->node() : nullptr;
+}
+
+bool canBePooledInPlace(Value* value) {
+  return lookupBehind(value) != nullptr ||
+         (isTableBatchedLookup(value->node()) && onlyUser(value) != nullptr);
 }
 
 bool areUniform(const std::vector<Value*>& tensors, Facts& facts) {

@@ -34,6 +34,9 @@ std::optional<std::vector<int64_t>> splitWidths(Node* split, std::optional<int64
 // The embedding_bag or embedding whose result `value` is, perhaps through a cast. Else null.
 Node* lookupBehind(Value* value);
 
+// Whether a later pass may make the value right in the columns that a regrouping gives it.
+bool canBePooledInPlace(Value* value);
+
 // Every tensor has the same dtype and the same number of rows.
 bool areUniform(const std::vector<Value*>& tensors, Facts& facts);
 

@@ -18,5 +18,5 @@ def _fake(name: str, *arguments: Any, **named: Any) -> list[Tensor]:
     ]
 
 
-for _name in ("gather_ranges", "permute_jagged"):
+for _name in ("gather_ranges", "permute_jagged", "quantized_lookup"):
     torch.library.register_fake(f"recfuse::{_name}", functools.partial(_fake, _name))

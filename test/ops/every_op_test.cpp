@@ -1,10 +1,11 @@
-// A damaged plan must be a clean error, or else a plan that runs within its tensors. The sanitized
-// build is what checks the second half.
+// Tests that walk the registry of ops. A damaged plan must be a clean error, or else a plan that
+// runs within its tensors. The sanitized build is what checks the second half.
 #include <map>
 #include <random>
 
 #include "ops/jagged/jagged_plan.h"
 #include "ops/lookup/lookup_plan.h"
+#include "ops/quantized/quantized_plan.h"
 #include "ops/request/request_probe.h"
 #include "test/ops/backends.h"
 
@@ -50,6 +51,26 @@ struct Example {
   torch::jit::Stack arguments;
 };
 
+// A table of each row type, wide enough for every vector.
+Example quantizedExample() {
+  constexpr int64_t kWidth = 252;
+  constexpr int64_t kTableBytes = 4096;
+  TableBatch batch{
+      .weightParts = 1, .scan = ScanSpec{}, .check = BoundsCheck{.rows = {3, 3, 3, 3, 3}}};
+  for (int64_t type = 0; type <= static_cast<int64_t>(RowType::Int2); ++type)
+    batch.features.push_back({type * kTableBytes, kWidth, static_cast<RowType>(type)});
+  // Bytes below 64 make no infinity.
+  const at::Tensor rows = at::randint(64, {5 * kTableBytes}, at::kByte);
+  return {encodePlan(QuantizedPlan{{batch}, {{{.width = 5 * kWidth}}, {{{0, 0, 5 * kWidth}}}}}),
+          {Tensors{rows},
+           Tensors{at::randint(3, {10}, at::kLong), at::full({5}, 2, at::kLong), at::rand({10})},
+           Tensors{ints({0})},
+           Tensors{},
+           {},
+           {},
+           {}}};
+}
+
 std::map<std::string, Example> examples() {
   const at::Tensor lengths = ints({1, 2, 0, 1}).view({2, 2});
   const at::Tensor ids = ints({0, 1, 2, 1});
@@ -72,6 +93,7 @@ std::map<std::string, Example> examples() {
       {Tensors{at::randn({3, 3}), at::randn({3, 3})},
        Tensors{ids, lengths, ints({3, 1}), at::randn({2, 2})},
        {}}};
+  all["quantized_lookup"] = quantizedExample();
   return all;
 }
 
@@ -85,6 +107,23 @@ TEST(PlanFuzz, EveryFusedOp) {
       family->spec().parse(text)->runToList(Arguments(example.arguments));
     });
     EXPECT_ERROR(family->kernel("v999" + example.plan.substr(2)), "written by a newer recfuse");
+  }
+}
+
+TEST(EveryFusedOp, GivesTheSameBitsWithEachInstructionSet) {
+  const cpu::Simd chosen = cpu::simd();
+  for (const auto& [name, example] : examples()) {
+    SCOPED_TRACE(name);
+    const auto kernel = OpFamily::named(name).kernel(example.plan);
+    const Tensors expected = kernel->runToList(Arguments(example.arguments));
+    for (const cpu::Simd set :
+         {cpu::Simd::Portable, cpu::Simd::Wide, cpu::findSimd("avx2").value_or(chosen)}) {
+      cpu::useSimd(set);
+      const Tensors actual = kernel->runToList(Arguments(example.arguments));
+      for (size_t i = 0; i < actual.size(); ++i)
+        EXPECT_TRUE(actual[i].equal(expected[i])) << cpu::nameOf(set);
+    }
+    cpu::useSimd(chosen);
   }
 }
 

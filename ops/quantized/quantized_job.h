@@ -1,0 +1,42 @@
+// What the kernel of a quantized lookup takes.
+#pragma once
+
+#include "ops/lookup/pool_job.h"
+
+namespace recfuse {
+
+// Numbered as FBGEMM's SparseType. A row of integers starts with a float16 scale and bias.
+enum class RowType : uint8_t { Float32, Float16, Int8, Int4, Int2 };
+
+constexpr int64_t bitsOf(RowType type) { return 32 >> static_cast<int>(type); }
+constexpr int64_t headerBytesOf(RowType type) { return type >= RowType::Int8 ? 4 : 0; }
+
+// The bags of one feature. Their bounds are in order and cover the ids; offsets need not start at
+// 0.
+struct FeatureBags {
+  Integers ids;
+  const float* weights;  // beside the ids, or null
+  Integers bounds;
+  int64_t idCount;
+  int64_t count;
+  Bounds boundsKind;  // any but Starts
+};
+
+// Pools one feature into `output`, a row for each bag.
+struct QuantizedJob {
+  FeatureBags bags;
+  const char* rows;
+  int64_t rowBytes;
+  int64_t rowCount;
+  Matrix output;
+  int32_t width;
+  RowType rowType;
+  // What FBGEMM's op would have returned. The output may have a wider type, or be a cast of it.
+  Number resultType;
+  bool mean;
+};
+
+// False if an id is neither in the table nor -1.
+RECFUSE_SIMD_FUNCTION(poolQuantized, bool(const QuantizedJob& job));
+
+}  // namespace recfuse

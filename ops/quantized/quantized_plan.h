@@ -1,0 +1,90 @@
+// recfuse::quantized_lookup: calls of FBGEMM's table-batched lookup, each with the steps that lead
+// up to it, pooled straight into the columns of a regrouping.
+#pragma once
+
+#include <array>
+
+#include "ops/jagged/jagged_plan.h"
+#include "ops/quantized/quantized_job.h"
+#include "ops/regroup/column_plan.h"
+
+namespace recfuse {
+
+// These two are numbered as FBGEMM's.
+enum class Pooling : uint8_t { Sum, Mean, None };
+inline constexpr int64_t kCheckCountsRepairs = 1;
+
+// The dtypes of a result, with their numbers in FBGEMM's SparseType.
+inline constexpr std::array<std::pair<c10::ScalarType, int64_t>, 3> kResultTypes{
+    {{c10::kFloat, 0}, {c10::kHalf, 1}, {c10::kBFloat16, 5}}};
+
+inline std::optional<c10::ScalarType> dtypeOfSparseType(int64_t number) {
+  for (const auto& [dtype, sparseType] : kResultTypes) {
+    if (sparseType == number) return dtype;
+  }
+  return std::nullopt;
+}
+
+enum class Pruning : uint8_t { None, Array, Hash };
+
+struct QuantizedFeature {
+  int64_t start = 0;  // of its table, in bytes
+  int64_t width = 0;
+  RowType rowType = RowType::Int8;
+
+  // Its rows end on a whole byte.
+  bool isValid() const { return width > 0 && width * bitsOf(rowType) % 8 == 0; }
+};
+
+// fbgemm::bounds_check_indices. Takes the next of the op's `warnings`.
+struct BoundsCheck {
+  int64_t mode = 0;
+  bool seesWeights = false;
+  std::vector<int64_t> rows;  // for each feature
+};
+
+// One call of FBGEMM's op. The fields are in the order of the steps.
+struct TableBatch {
+  // It takes this many of the op's `bags`. Several parts stand for their cat.
+  size_t idParts = 1;
+  size_t boundParts = 1;
+  size_t weightParts = 0;
+
+  // Without its scan. If `sized`, its size hint is the next of the op's `sizes`.
+  std::optional<JaggedPlan> permute;
+  std::vector<int64_t> order;
+  bool sized = false;
+  // If present, the bounds are lengths. Else they are offsets.
+  std::optional<ScanSpec> scan;
+
+  std::optional<BoundsCheck> checkBeforePruning;
+  Pruning pruning = Pruning::None;
+  std::vector<int64_t> mapStarts;  // for each feature, and the end
+  std::optional<BoundsCheck> check;
+
+  // Their rows are the next of the op's `tables`. With pruning, the map follows.
+  std::vector<QuantizedFeature> features;
+  int64_t rowAlignment = 1;
+  Pooling pooling = Pooling::Sum;
+  c10::ScalarType dtype = c10::kFloat;
+
+  size_t partCount() const { return idParts + boundParts + weightParts; }
+  size_t tableCount() const { return pruning == Pruning::None ? 1 : 2; }
+  size_t checkCount() const { return (checkBeforePruning ? 1 : 0) + (check ? 1 : 0); }
+  int64_t rowBytes(const QuantizedFeature& feature) const;
+  // Of the result.
+  int64_t width() const;
+};
+
+struct QuantizedPlan {
+  static constexpr int64_t kVersion = 1;
+
+  std::vector<TableBatch> batches;
+  // Its first sources are the batches, and the rest are the op's `others`.
+  ColumnPlan columns;
+
+  void write(PlanWriter& writer) const;
+  static QuantizedPlan read(PlanReader& reader);
+};
+
+}  // namespace recfuse

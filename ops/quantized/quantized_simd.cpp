@@ -1,0 +1,165 @@
+// The pooling loop over FBGEMM's rows. It adds and rounds as FBGEMM's own kernels do.
+#include "ops/cpu/lanes.h"
+#include "ops/quantized/quantized_job.h"
+
+// NOLINTBEGIN(portability-simd-intrinsics)
+namespace recfuse::RECFUSE_SIMD {
+namespace {
+
+constexpr int64_t kIdsAhead = 16;
+
+template <int N>
+RECFUSE_INLINE Vector<int32_t, N> loadBytes(const char* from) {
+  using Lanes = Vector<int32_t, N>;
+#ifdef __AVX512F__
+  if constexpr (N == 16)
+    return __builtin_bit_cast(Lanes, _mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from)));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8)
+    return __builtin_bit_cast(Lanes, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+  if constexpr (N == 4)
+    return __builtin_bit_cast(Lanes, _mm_cvtepu8_epi32(_mm_cvtsi32_si128(load<int32_t>(from))));
+#endif
+  return __builtin_convertvector(load<Vector<uint8_t, N>>(from), Lanes);
+}
+
+// N numbers of a few bits each, the lowest first. Only a single one may start inside a byte.
+template <int Bits, int N>
+RECFUSE_INLINE Vector<int32_t, N> loadBitFields(const char* from, int64_t firstBit) {
+  constexpr int kBytes = (Bits * N + 7) / 8;
+  Vector<int32_t, N> bit{};
+  for (int i = 0; i < N; ++i) bit[i] = i * Bits;
+  int32_t low = 0;
+  __builtin_memcpy(&low, from, kBytes < 4 ? kBytes : 4);
+  if constexpr (N == 1) low >>= firstBit;
+  auto words = Vector<int32_t, N>{} + low;
+  if constexpr (kBytes > 4)
+    words = bit < 32 ? words : Vector<int32_t, N>{} + load<int32_t>(from + 4);
+  return (words >> (bit & 31)) & ((1 << Bits) - 1);
+}
+
+// `values` points at the byte that holds `column`.
+template <RowType Type, int N>
+RECFUSE_INLINE Vector<float, N> loadValues(const char* values, int64_t column) {
+  constexpr int kBits = bitsOf(Type);
+  if constexpr (kBits > 8) {
+    return loadFloats<kBits == 32 ? Number::F32 : Number::F16, N>(values);
+  } else if constexpr (kBits == 8) {
+    return __builtin_convertvector(loadBytes<N>(values), Vector<float, N>);
+  } else {
+    return __builtin_convertvector((loadBitFields<kBits, N>(values, column * kBits % 8)),
+                                   Vector<float, N>);
+  }
+}
+
+// The scale, then the bias.
+RECFUSE_INLINE Vector<float, 4> loadHeader(const char* row) {
+#ifdef __F16C__
+  return _mm_cvtph_ps(_mm_cvtsi32_si128(load<int32_t>(row)));
+#else
+  return widenHalves<4>(Vector<uint16_t, 4>{load<uint16_t>(row), load<uint16_t>(row + 2)});
+#endif
+}
+
+template <int N>
+RECFUSE_INLINE void storeRounded(const QuantizedJob& job, char* to, Vector<float, N> sum) {
+  if (job.resultType == Number::F16) sum = roundAsFbgemm<Number::F16, N>(sum);
+  if (job.resultType == Number::BF16) sum = roundAsFbgemm<Number::BF16, N>(sum);
+  storeAs<N>(job.output.type, to, sum);
+}
+
+// A row may start anywhere in a cache line, so its last byte is asked for too.
+template <int64_t Bytes>
+RECFUSE_INLINE void prefetchRow(const char* rows, uint64_t offset) {
+  constexpr int64_t kAlignment = 16;  // as TorchRec lays rows out
+  prefetchBytes<Bytes <= kAlignment ? Bytes : Bytes - kAlignment>(rows, offset);
+  if constexpr (Bytes > kAlignment) prefetchBytes<1>(rows, offset + Bytes - 1);
+}
+
+// Pools Count * N columns, which stay in registers for the length of a bag.
+template <RowType Type, class Id, int N, int Count>
+__attribute__((noinline)) bool poolRows(const QuantizedJob& shared, int64_t column) {
+  const QuantizedJob job = shared;  // a copy that the stores cannot alias
+  const FeatureBags& bags = job.bags;
+  constexpr int64_t kHeader = headerBytesOf(Type);
+  constexpr int64_t kStep = N * bitsOf(Type) / 8;
+  const int64_t skipped = kHeader + column * bitsOf(Type) / 8;
+  const auto rowBytes = static_cast<uint64_t>(job.rowBytes);
+  const auto idAt = [&](int64_t i) {
+    return static_cast<uint64_t>(load<Id>(bags.ids.data + i * sizeof(Id)));
+  };
+  const char* strip = job.rows + skipped - kHeader;
+  constexpr int64_t kBytes = kHeader + Count * kStep;
+  const bool isPlainFloat = job.resultType == Number::F32 && job.output.type == Number::F32;
+  char* out = job.output.data + column * job.output.elementSize;
+  for (int64_t i = 0; i < kIdsAhead && i < bags.idCount; ++i)
+    prefetchRow<kBytes>(strip, idAt(i) * rowBytes);
+  const int64_t firstOffset = bags.boundsKind == Bounds::Offsets ? integerAt(bags.bounds, 0) : 0;
+  int64_t i = 0;
+
+  for (int64_t bag = 0; bag < bags.count; ++bag, out += job.output.rowStride) {
+    int64_t length = 1;
+    if (bags.boundsKind == Bounds::Lengths) length = integerAt(bags.bounds, bag);
+    if (bags.boundsKind == Bounds::Offsets)
+      length = integerAt(bags.bounds, bag + 1) - firstOffset - i;
+    Vector<float, N> sums[Count];
+#pragma GCC unroll 8
+    for (int k = 0; k < Count; ++k) sums[k] = splat<N>(0);
+    for (const int64_t end = i + length; i < end; ++i) {
+      const uint64_t id = idAt(i);
+      if (i + kIdsAhead < bags.idCount) prefetchRow<kBytes>(strip, idAt(i + kIdsAhead) * rowBytes);
+      if (id >= static_cast<uint64_t>(job.rowCount)) [[unlikely]] {
+        if (id != UINT64_MAX) return false;
+        continue;
+      }
+      const char* row = job.rows + id * rowBytes;
+      Vector<float, 4> scaleAndBias{1};
+      if constexpr (kHeader > 0) scaleAndBias = loadHeader(row);
+      if (bags.weights != nullptr) scaleAndBias *= bags.weights[i];
+#pragma GCC unroll 8
+      for (int k = 0; k < Count; ++k) {
+        if constexpr (kHeader > 0) sums[k] += scaleAndBias[1];
+        sums[k] = multiplyAdd<N>(loadValues<Type, N>(row + skipped + k * kStep, column),
+                                 scaleAndBias[0], sums[k]);
+      }
+    }
+    if (job.mean && length > 0) {
+#pragma GCC unroll 8
+      for (int k = 0; k < Count; ++k) sums[k] *= 1.0F / static_cast<float>(length);
+    }
+    if (isPlainFloat) [[likely]] {
+#pragma GCC unroll 8
+      for (int k = 0; k < Count; ++k) store(out + int64_t{k} * N * 4, sums[k]);
+    } else {
+#pragma GCC unroll 8
+      for (int k = 0; k < Count; ++k)
+        storeRounded<N>(job, out + int64_t{k} * N * job.output.elementSize, sums[k]);
+    }
+  }
+  return true;
+}
+
+template <RowType Type>
+bool poolRowsOf(const QuantizedJob& job) {
+  return forEachStrip(job.width, [&]<int N, int Count>(int64_t column) {
+    return job.bags.ids.wide ? poolRows<Type, int64_t, N, Count>(job, column)
+                             : poolRows<Type, int32_t, N, Count>(job, column);
+  });
+}
+
+}  // namespace
+
+bool poolQuantized(const QuantizedJob& job) {
+  switch (job.rowType) {
+    case RowType::Float32: return poolRowsOf<RowType::Float32>(job);
+    case RowType::Float16: return poolRowsOf<RowType::Float16>(job);
+    case RowType::Int8: return poolRowsOf<RowType::Int8>(job);
+    case RowType::Int4: return poolRowsOf<RowType::Int4>(job);
+    case RowType::Int2: break;
+  }
+  return poolRowsOf<RowType::Int2>(job);
+}
+
+}  // namespace recfuse::RECFUSE_SIMD
+// NOLINTEND(portability-simd-intrinsics)

@@ -1,0 +1,18 @@
+// Reads the constant arguments of FBGEMM's table-batched lookup: where its rows are, and their
+// types.
+#pragma once
+
+#include "ops/quantized/quantized_plan.h"
+#include "passes/ir/graph.h"
+
+namespace recfuse {
+
+// Says what the kernel does not cover.
+struct UnknownLayout : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Fills in the features, alignment, pooling and dtype, and returns the tensor that holds the rows.
+Value* readTableLayout(Node* lookup, TableBatch& batch);
+
+}  // namespace recfuse

@@ -3,11 +3,10 @@
 //          a = fbgemm::int_nbit_split_embedding_codegen_lookup_function(rows, ids, offsets)
 //          outs = recfuse::regroup(plan, [a, dense])
 // After:   outs = recfuse::quantized_lookup(plan, [rows], vs + ls, [warning], [dense])
-// When:    the model is on the CPU, and the layout of the rows is constant (table_layout.cpp). A
-// step
-//          before the lookup is taken in if nothing else uses its result. The regrouping is, if
-//          only it uses the lookup's result, and no node in between could tell that the check now
-//          runs later. Several lookups may share one regrouping.
+// When:    the model is on the CPU, and the layout of the rows is constant (table_layout.cpp).
+//          A step before the lookup is taken in if nothing else uses its result. The regrouping
+//          is, if only it uses the lookup's result, and no node in between could tell that the
+//          check now runs later. Several lookups may share one regrouping.
 #include <algorithm>
 
 #include "passes/fusions/quantized/table_batches.h"

@@ -11,8 +11,7 @@ enum class RowType : uint8_t { Float32, Float16, Int8, Int4, Int2 };
 constexpr int64_t bitsOf(RowType type) { return 32 >> static_cast<int>(type); }
 constexpr int64_t headerBytesOf(RowType type) { return type >= RowType::Int8 ? 4 : 0; }
 
-// The bags of one feature. Their bounds are in order and cover the ids; offsets need not start at
-// 0.
+// The bags of one feature. Their bounds are in order and cover the ids. Offsets may start anywhere.
 struct FeatureBags {
   Integers ids;
   const float* weights;  // beside the ids, or null
@@ -36,7 +35,7 @@ struct QuantizedJob {
   bool mean;
 };
 
-// False if an id is neither in the table nor -1.
+// False if an id is neither in the table nor -1, or only FBGEMM knows how a sum rounds.
 RECFUSE_SIMD_FUNCTION(poolQuantized, bool(const QuantizedJob& job));
 
 }  // namespace recfuse

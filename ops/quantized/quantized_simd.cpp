@@ -62,11 +62,16 @@ RECFUSE_INLINE Vector<float, 4> loadHeader(const char* row) {
 #endif
 }
 
+// False for a NaN as bfloat16. FBGEMM's kernels differ in its payload, and round some into a zero.
 template <int N>
-RECFUSE_INLINE void storeRounded(const QuantizedJob& job, char* to, Vector<float, N> sum) {
+RECFUSE_INLINE bool storeRounded(const QuantizedJob& job, char* to, Vector<float, N> sum) {
+  bool hasNan = false;
+  for (int i = 0; job.resultType == Number::BF16 && i < N; ++i)
+    hasNan |= __builtin_isnan(sum[i]) != 0;
   if (job.resultType == Number::F16) sum = roundAsFbgemm<Number::F16, N>(sum);
   if (job.resultType == Number::BF16) sum = roundAsFbgemm<Number::BF16, N>(sum);
   storeAs<N>(job.output.type, to, sum);
+  return !hasNan;
 }
 
 // A row may start anywhere in a cache line, so its last byte is asked for too.
@@ -133,8 +138,10 @@ __attribute__((noinline)) bool poolRows(const QuantizedJob& shared, int64_t colu
       for (int k = 0; k < Count; ++k) store(out + int64_t{k} * N * 4, sums[k]);
     } else {
 #pragma GCC unroll 8
-      for (int k = 0; k < Count; ++k)
-        storeRounded<N>(job, out + int64_t{k} * N * job.output.elementSize, sums[k]);
+      for (int k = 0; k < Count; ++k) {
+        if (!storeRounded<N>(job, out + int64_t{k} * N * job.output.elementSize, sums[k]))
+          return false;
+      }
     }
   }
   return true;

@@ -74,8 +74,11 @@ std::optional<Shape> shapeOfTableBatched(const Call& call) {
   if (!mode || *mode > kMean || !dtypeOfTableBatched(call) || tables.value_or(0) <= 0)
     return std::nullopt;
   const LinearSum bags = call.facts.size(call.named("offsets"), 0) - number(1);
+  // With no offsets at all, FBGEMM rounds up to no rows.
+  const bool roundsDown = call.facts.assume(atLeast(bags, number(0)));
   return call.ranked(
-      {call.facts.quotient(bags, tables.value_or(1)), call.facts.integer(call.named("total_D"))});
+      {roundsDown ? call.facts.quotient(bags, tables.value_or(1)) : call.unknownSize(0),
+       call.facts.integer(call.named("total_D"))});
 }
 
 const RuleRows kFbgemmRules{

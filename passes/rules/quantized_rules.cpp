@@ -1,5 +1,4 @@
-// recfuse::quantized_lookup. Its inputs are the plan and lists of tables, bags, warnings and
-// others.
+// recfuse::quantized_lookup. It takes the plan, then tables, bags, warnings and others.
 #include "ops/quantized/quantized_plan.h"
 #include "passes/rules/fused_rules.h"
 #include "passes/rules/rule.h"
@@ -17,6 +16,7 @@ std::optional<LinearSum> rowsOfFirstBatch(const Call& call, const QuantizedPlan&
   LinearSum count = number(batch.scan ? 0 : -1);
   for (Value* part : bags.slice(batch.idParts, batch.boundParts))
     count = count + call.facts.shape(part).numel;
+  if (!call.facts.assume(atLeast(count, number(0)))) return std::nullopt;
   return call.facts.quotient(count, keys);
 }
 

@@ -62,7 +62,7 @@ std::tuple<at::Tensor, at::Tensor> gatherRanges(const at::Tensor& data, const at
   const char* from = bytesOf(data);
   char* to = bytesOf(values);
   forEachRange(ranges, INT64_MAX, [&](int64_t, int64_t start, int64_t length) {
-    to = std::copy_n(from + start * elementSize, length * elementSize, to);
+    if (length > 0) to = std::copy_n(from + start * elementSize, length * elementSize, to);
   });
   return {values, lengths};
 }

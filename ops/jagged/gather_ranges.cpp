@@ -18,8 +18,8 @@ int64_t sumRanges(const Index* pair, int64_t rows, int64_t perRow, int64_t maxLe
   uint64_t total = 0;
   uint64_t signs = 0;
   const auto clip = [&](const Index* range) {
-    const auto start = static_cast<uint64_t>(int64_t{range[0]});
     const auto length = static_cast<uint64_t>(std::min<int64_t>(range[1], maxLength));
+    const auto start = static_cast<uint64_t>(length == 0 ? 0 : int64_t{range[0]});
     signs |= start | length | (start + length) | (static_cast<uint64_t>(size) - (start + length));
     total += length;
     return length;
@@ -45,8 +45,8 @@ void copyRanges(const Index* pair, int64_t count, int64_t maxLength, const at::T
   const int64_t lastBlockFrom = data.numel() * elementSize - kBlock;
   const int64_t lastBlockTo = values.numel() * elementSize - kBlock;
   for (int64_t i = 0, written = 0; i < count; ++i, pair += 2) {
-    const int64_t start = pair[0] * elementSize;
     const int64_t bytes = std::min<int64_t>(pair[1], maxLength) * elementSize;
+    const int64_t start = (bytes == 0 ? 0 : pair[0]) * elementSize;
     // Ranges are short and uneven. A fixed size needs no branch, and the next range overwrites the
     // excess.
     if (bytes <= kBlock && start <= lastBlockFrom && written <= lastBlockTo) [[likely]] {
@@ -127,8 +127,8 @@ class RangesKernel final : public FusedKernel {
 
   static void gatherOnGrid(const cuda::Grid& grid, const at::Tensor& data, const at::Tensor& ranges,
                            int64_t maxLength, const at::Tensor& lengths, Outputs& outputs) {
-    const at::Tensor starts = ranges.select(2, 0).to(c10::kLong);
     const at::Tensor clipped = ranges.select(2, 1).to(c10::kLong).clamp_max(maxLength).contiguous();
+    const at::Tensor starts = ranges.select(2, 0).to(c10::kLong).masked_fill(clipped.eq(0), 0);
     const at::Tensor ends = flatOffsets(clipped);
     // The size must come back to the host anyway, and a bad range comes with it as -1.
     const at::Tensor outside =

@@ -21,9 +21,11 @@ inline void checkRangeData(const at::Tensor& data, const at::Tensor& ranges) {
               data.sym_sizes());
 }
 
+// An empty range is skipped wherever it starts, as in Caffe2.
 inline void checkRange(int64_t start, int64_t length, int64_t size) {
-  TORCH_CHECK(start >= 0 && length >= 0 && start <= size && length <= size - start, "the range of ",
-              length, " values from ", start, " lies outside the ", size, " values of the data");
+  TORCH_CHECK(length == 0 || (start >= 0 && length > 0 && start <= size && length <= size - start),
+              "the range of ", length, " values from ", start, " lies outside the ", size,
+              " values of the data");
 }
 
 // Calls visit(row, start, length) for each range of a contiguous CPU tensor, clipped.

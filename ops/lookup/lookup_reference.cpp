@@ -57,6 +57,8 @@ at::Tensor poolFeature(const LookupFeature& feature, const BagSource& source, co
   // aten::embedding_bag checks only the first and the last offset before it reads.
   TORCH_CHECK(!offsets.lt(0).logical_or(offsets.gt(ids.numel())).any().item<bool>(),
               "the lengths or offsets reach outside the ", ids.numel(), " ids");
+  TORCH_CHECK(offsets.dim() != 1 || offsets.numel() < 2 || !offsets.diff().lt(0).any().item<bool>(),
+              "a length is negative, or the offsets decrease");
   const auto weights = feature.weighted ? std::optional(bags.weights[feature.key]) : std::nullopt;
   return std::get<0>(at::embedding_bag(table, ids, offsets, false, feature.mean ? 1 : 0, false,
                                        weights, includesLastOffset(source)));

@@ -1,5 +1,4 @@
 #include "ops/jagged/jagged_plan.h"
-#include "ops/jagged/ranges.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {
@@ -63,13 +62,42 @@ TEST_P(Jagged, BadLengthsAreErrors) {
   EXPECT_ERROR(permute({2, 0}, {2, 3}, {}), "the order names key 2");
 }
 
+// One slice at a time, which shares nothing with the op.
+std::pair<at::Tensor, at::Tensor> sliceRanges(const at::Tensor& data, const at::Tensor& ranges,
+                                              int64_t most) {
+  Tensors slices{data.narrow(0, 0, 0)};
+  std::vector<int64_t> lengths;
+  for (const at::Tensor& row : ranges.unbind()) {
+    lengths.push_back(0);
+    for (const at::Tensor& range : row.unbind()) {
+      const int64_t length = std::min(range[1].item<int64_t>(), most);
+      if (length != 0) slices.push_back(data.narrow(0, range[0].item<int64_t>(), length));
+      lengths.back() += length;
+    }
+  }
+  return {at::cat(slices), ints(lengths)};
+}
+
+TEST_P(Jagged, EmptyRangeIsSkippedWhereverItStarts) {
+  const at::Tensor ranges = ints({99, 0, 1, 2, -7, 0, INT64_MAX, 0}).view({2, 2, 2});
+  // Doubles take the kernel, and complex numbers the reference.
+  for (const auto dtype : {at::kDouble, at::kComplexFloat}) {
+    const at::Tensor data = at::arange(5).to(dtype);
+    EXPECT_TRUE(areSame(run("gather_ranges", RangesPlan{}, {data, ranges}),
+                        {data.narrow(0, 1, 2), ints({2, 0})}));
+  }
+  EXPECT_TRUE(
+      areSame(run("gather_ranges", RangesPlan{}, {at::arange(5), ints({99, 3}).view({1, 1, 2}), 0}),
+              {at::arange(0), ints({0})}));
+}
+
 TEST_P(Jagged, RangesEqualTheUnfusedChain) {
   const RangesPlan plan{at::kLong, ScanSpec{ScanKind::Complete, ScanRules::Fb, at::kLong}};
   for (const auto dtype : {at::kByte, at::kHalf, at::kInt, at::kLong}) {
     for (const int64_t rows : {0, 1, 300}) {
       const at::Tensor data = at::randint(200, {60}).to(dtype);
       const at::Tensor ranges = at::randint(31, {rows, 3, 2}, at::kInt);
-      const auto [values, lengths] = gatherRangesReference(data, clipRangesReference(ranges, 20));
+      const auto [values, lengths] = sliceRanges(data, ranges, 20);
       EXPECT_TRUE(
           areSame(run("gather_ranges", plan, {data, ranges, 20}),
                   {values, lengths.to(at::kLong), at::constant_pad_nd(lengths.cumsum(0), {1, 0})}));

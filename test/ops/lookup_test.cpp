@@ -143,6 +143,8 @@ TEST_P(Lookup, BadRequestsAreErrors) {
                isSimulated() ? "out of range in feature 0" : "feature 'f0'");
   EXPECT_ERROR(lookUp({1, 2}, {1, 1000}), "the lengths sum to 1001");
   EXPECT_ERROR(lookUp({1, 2}, {1000, -999, 1, 0}), "the lengths");
+  EXPECT_ERROR(lookUp({1, 2, 3, 4}, {2, -1, 2, 1, 0, 0}),
+               isSimulated() ? "the lengths do not fit" : "a length is negative");
 }
 
 }  // namespace

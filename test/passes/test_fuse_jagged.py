@@ -160,6 +160,13 @@ def test_range_chain_is_one_node(model):
     assert not [kind for kind in result.ops if kind.startswith("fb::") or kind == "aten::to"]
 
 
+def test_empty_range_is_skipped_wherever_it_starts():
+    ranges = torch.tensor([[[99, 0], [1, 2]], [[-7, 0], [30, 0]]])
+    fused = rewrite(gather_scan, [(DATA, ranges)]).module
+    for values, lengths, *_ in (fused(DATA, ranges), torch.ops.fb.gather_ranges(DATA, ranges)):
+        assert (values.tolist(), lengths.tolist()) == ([101, 102], [2, 0])
+
+
 def test_unfused_range_ops_by_hand():
     values, offsets = clip_gather_cast_scan(None, DATA, RANGES)
     assert values.tolist() == [100, 101, 107, 129, 110, 111, 103, 104]

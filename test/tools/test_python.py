@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchrec import DataType, KeyedTensor
 from torchrec.fx import symbolic_trace
 from torchrec.modules.regroup import KTRegroupAsDict
+from torchrec.modules.utils import reset_module_states_post_sharding
 
 import recfuse
 from recfuse_command import check_torch
@@ -85,6 +86,20 @@ def test_regroup_as_dict_matches_torchrec(device, options):
 )
 def test_regroup_as_dict_converts(convert):
     assert_like_torchrec(convert(Towers(recfuse.RegroupAsDict)))
+
+
+def test_regroup_as_dict_traced_by_itself_and_scripted():
+    keyed = [KeyedTensor(["a", "b", "c"], [1, 2, 1], torch.randn(3, 4))]
+    scripted = torch.jit.script(torch.fx.symbolic_trace(recfuse.RegroupAsDict(GROUPS, ["x", "y"])))
+    assert_equal(scripted(keyed), KTRegroupAsDict(GROUPS, ["x", "y"])(keyed))
+
+
+def test_regroup_as_dict_plans_anew_after_sharding():
+    model = nn.Sequential(recfuse.RegroupAsDict(GROUPS, ["x", "y"]))
+    model([KeyedTensor(["a", "b", "c"], [2, 2, 2], torch.randn(3, 6))])
+    reset_module_states_post_sharding(model)
+    keyed = [KeyedTensor(["c", "a", "b"], [2, 2, 2], torch.randn(3, 6))]
+    assert_equal(model(keyed), KTRegroupAsDict(GROUPS, ["x", "y"])(keyed))
 
 
 def test_export_has_static_widths_and_the_cast_dtype():

@@ -3,16 +3,20 @@
 Importing the package loads the ops, so that torch.jit.load can read a rewritten model.
 """
 
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
 from recfuse import _fakes as _fakes
 from recfuse._library import cmake_prefix_path, fb_library_path, serving_library_path
 from recfuse._predictor import Predictor
-from recfuse._regroup import RegroupAsDict
 from recfuse._rewrite import MismatchError, explain, optimize, profile, verify
+
+if TYPE_CHECKING:
+    from recfuse._regroup import RegroupAsDict
 
 __all__ = [
     "MismatchError",
     "Predictor",
-    "RegroupAsDict",
     "cmake_prefix_path",
     "explain",
     "fb_library_path",
@@ -21,3 +25,14 @@ __all__ = [
     "serving_library_path",
     "verify",
 ]
+# TorchRec is optional, and slow to import.
+if find_spec("torchrec"):
+    __all__ += ["RegroupAsDict"]
+
+
+def __getattr__(name: str) -> object:
+    if name != "RegroupAsDict":
+        raise AttributeError(f"module 'recfuse' has no attribute {name!r}")
+    from recfuse._regroup import RegroupAsDict
+
+    return RegroupAsDict

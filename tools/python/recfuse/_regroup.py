@@ -1,16 +1,15 @@
 """A drop-in for TorchRec's KTRegroupAsDict."""
 
-from typing import TYPE_CHECKING, Any, Optional
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
+from torchrec import KeyedTensor
+from torchrec.types import CacheMixin
 
 from recfuse._library import ops
 
 _DTYPES = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
-
-if TYPE_CHECKING:
-    KeyedTensor = Any
 
 
 @torch.compiler.assume_constant_result
@@ -24,7 +23,7 @@ def _constant_plan(
 
 
 def _plan_for(
-    keyed_tensors: list["KeyedTensor"], groups: list[list[str]], dtype: Optional[torch.dtype]
+    keyed_tensors: list[KeyedTensor], groups: list[list[str]], dtype: Optional[torch.dtype]
 ) -> str:
     keys = [keyed.keys() for keyed in keyed_tensors]
     widths = [keyed.length_per_key() for keyed in keyed_tensors]
@@ -34,7 +33,7 @@ def _plan_for(
         return _constant_plan(keys, widths, groups, dtype)
 
 
-def _regroup(plan: str, keyed_tensors: list["KeyedTensor"], keys: list[str]) -> dict[str, Tensor]:
+def _regroup(plan: str, keyed_tensors: list[KeyedTensor], keys: list[str]) -> dict[str, Tensor]:
     values = [keyed.values() for keyed in keyed_tensors]
     if keyed_tensors[0].key_dim() == 0:
         results = torch.ops.recfuse.regroup(plan, [value.t().contiguous() for value in values])
@@ -48,7 +47,7 @@ torch.fx.wrap("_plan_for")
 torch.fx.wrap("_regroup")
 
 
-class RegroupAsDict(torch.nn.Module):
+class RegroupAsDict(torch.nn.Module, CacheMixin):  # type: ignore[misc]
     """Regroups pooled embeddings by key, in one pass, with a backward pass on CPU and CUDA.
 
         regroup = RegroupAsDict([["f1", "f3"], ["f2"]], ["user", "item"])
@@ -69,7 +68,6 @@ class RegroupAsDict(torch.nn.Module):
         super().__init__()
         if len(groups) != len(keys):
             raise ValueError(f"got {len(groups)} groups and {len(keys)} keys; give a key for each")
-        _bind_keyed_tensor()
         self._groups = groups
         self._keys = keys
         self._dtype: Optional[torch.dtype] = (
@@ -77,7 +75,7 @@ class RegroupAsDict(torch.nn.Module):
         )
         self._plan = ""
 
-    def forward(self, keyed_tensors: list["KeyedTensor"]) -> dict[str, Tensor]:
+    def forward(self, keyed_tensors: list[KeyedTensor]) -> dict[str, Tensor]:
         plan = self._plan
         if plan == "":
             plan = _plan_for(keyed_tensors, self._groups, self._dtype)
@@ -85,9 +83,6 @@ class RegroupAsDict(torch.nn.Module):
                 self._plan = plan if isinstance(plan, str) else ""  # under FX it is a proxy
         return _regroup(plan, keyed_tensors, self._keys)
 
-
-def _bind_keyed_tensor() -> None:
-    """Lets TorchScript resolve the annotations. TorchRec is slow to import, and is optional."""
-    from torchrec import KeyedTensor
-
-    globals()["KeyedTensor"] = KeyedTensor
+    def clear_cache(self) -> None:
+        """TorchRec calls this after sharding, which reorders the keys."""
+        self._plan = ""

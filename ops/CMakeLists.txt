@@ -2,7 +2,7 @@
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 file(GLOB simd_sources CONFIGURE_DEPENDS */*_simd.cpp)
 file(GLOB plans CONFIGURE_DEPENDS */*_plan.cpp)
-list(APPEND plans core/plan_text.cpp offsets/scan_reference.cpp request/request_probe.cpp)
+list(APPEND plans core/plan_text.cpp offsets/scan_reference.cpp request/request_probe.cpp weights/digest.cpp)
 list(TRANSFORM plans PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/" REGEX "^[^/]")
 list(REMOVE_ITEM sources ${simd_sources} ${plans})
 list(FILTER sources EXCLUDE REGEX "/(fb_ops|device_grid)\\.cpp$")

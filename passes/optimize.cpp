@@ -1,8 +1,16 @@
-// Each method becomes: if the request fits, a fast path; else the general one.
+// Each method becomes: if the request and the weights fit, a fast path; else the general one.
 #include "passes/optimize.h"
 
+#include <algorithm>
+
+#include "passes/analysis/open_state.h"
+#include "passes/ir/inlining.h"
 #include "passes/module/assemble_module.h"
+#include "passes/module/finishing.h"
+#include "passes/module/follow_weights.h"
+#include "passes/module/general_path.h"
 #include "passes/module/guards.h"
+#include "passes/module/state_copier.h"
 #include "passes/pipeline.h"
 
 namespace recfuse {
@@ -10,67 +18,98 @@ namespace {
 
 // All but the last have a guard.
 std::shared_ptr<Graph> chooseAmong(const std::vector<Version>& versions, bool stockOps) {
-  if (versions.size() == 1) return versions[0].graph;
   auto graph = std::make_shared<Graph>();
   for (Value* input : versions[0].graph->inputs()) graph->addInput()->copyMetadata(input);
   const TypePtr resultType = versions[0].graph->outputs()[0]->type();
-  const auto insert = [&](const Version& version, Block* block) {
-    const jit::WithInsertPoint end(block);
-    block->registerOutput(jit::insertGraph(*graph, *version.graph, graph->inputs())[0]);
-    for (Node* node : allNodes(block)) {
-      if (node->kind() != c10::prim::GetAttr ||
-          node->s(c10::attr::name) != ConstantPool::kAttribute)
-        continue;
-      node->output()->replaceAllUsesWith(ConstantPool::listIn(*graph));
-      node->destroy();
-    }
-  };
   Block* block = graph->block();
   for (const Version& version : versions) {
-    if (!version.guard) {
-      insert(version, block);
-      break;
+    Block* own = block;
+    if (&version != &versions.back()) {
+      Value* fits = emitGuard(version.guard.value_or(Assumptions::Guard()), block, stockOps);
+      Node* choice = Builder(block->return_node()).node("prim::If", fits, {resultType});
+      block->registerOutput(choice->output());
+      own = choice->addBlock();
+      block = choice->addBlock();
     }
-    Value* fits = emitGuard(*version.guard, block, stockOps);
-    Node* choice = Builder(block->return_node()).node("prim::If", fits, {resultType});
-    block->registerOutput(choice->output());
-    insert(version, choice->addBlock());
-    block = choice->addBlock();
+    const jit::WithInsertPoint end(own);
+    own->registerOutput(jit::insertGraph(*graph, *version.graph, graph->inputs())[0]);
+  }
+  for (Node* node : allNodes(graph->block())) {
+    if (node->outputs().size() != 1 || !ConstantPool::isList(node->output())) continue;
+    Value* list = ConstantPool::listIn(*graph);
+    if (list == node->output()) continue;
+    node->output()->replaceAllUsesWith(list);
+    node->destroy();
   }
   return graph;
+}
+
+Version callOf(const std::string& method, const Graph& like) {
+  const auto graph = std::make_shared<Graph>();
+  for (const Value* input : like.inputs()) graph->addInput()->setType(input->type());
+  Node* call = Builder(graph->return_node())
+                   .node("prim::CallMethod", graph->inputs(), {like.outputs()[0]->type()});
+  graph->registerOutput(call->s_(c10::attr::name, method)->output());
+  return {graph};
+}
+
+RewrittenMethod emptyMethod(const std::string& name, const TypePtr& self) {
+  const auto graph = std::make_shared<Graph>();
+  graph->addInput("self")->setType(self);
+  graph->registerOutput(graph->insertConstant(IValue()));
+  return {{name, "", {{"self", self}}, {{"", c10::NoneType::get()}}}, graph};
+}
+
+// Module::to() changes all the floats, so one tells of it. Others matter only if they were
+// measured.
+std::vector<at::Tensor> weightsToCheck(const Version& version, const Recipes& recipes) {
+  std::vector<at::Tensor> weights = recipes.measured();
+  const auto floats = std::ranges::find_if(version.weights, &at::Tensor::is_floating_point);
+  if (!version.weights.empty())
+    weights.push_back(floats != version.weights.end() ? *floats : version.weights[0]);
+  return weights;
+}
+
+bool isStateMethod(const std::string& name) {
+  return name == "__getstate__" || name == "__setstate__";
+}
+
+void requireSupport(const jit::Module& module) {
+  if (!module.type()->getForwardHooks().empty() || !module.type()->getForwardPreHooks().empty())
+    throw Unsupported("it has forward hooks");
+  // The new module saves its attributes as they are. A submodule keeps its own way.
+  if (!module.find_method("__getstate__")) return;
+  for (const IValue& value : module._ivalue()->slots()) {
+    if (value.isModule()) continue;
+    forEachTensor(value, [](const at::Tensor& tensor) {
+      if (!tensor.has_storage())
+        throw Unsupported("only its own __getstate__ can save its weights");
+    });
+  }
 }
 
 class ModuleRewriter {
  public:
   ModuleRewriter(const jit::Module& module, const OptimizeOptions& options)
-      : options_(options), pipeline_(options), state_(module) {}
+      : original_(module),
+        options_(options),
+        pipeline_(options),
+        state_(inEvalMode(module)),
+        holder_(module) {}
 
   Optimized run() {
-    const jit::Module& module = state_.module();
-    if (isRewritten(module)) return unchanged("the model is already rewritten");
-    if (!module.type()->getForwardHooks().empty() || !module.type()->getForwardPreHooks().empty()) {
-      return unchanged("the model is left as it was: it has forward hooks");
-    }
-    step("inlining");
-    for (const jit::Method& method : module.get_methods()) {
-      // These restore attributes, which the new module no longer has.
-      if (method.name() == "__getstate__" || method.name() == "__setstate__") continue;
-      Remarks ignored;
-      sources_.push_back(
-          {method.function().getSchema().cloneWithName(method.name(), ""),
-           pipeline_.prepare(method, method.name() == "forward" ? remarks_ : ignored)});
-    }
-    remarks_.beginPass("specialize");
-    if (module.hasattr("training") && module.is_training())
-      remarks_.applied(nullptr, "the model was in training mode, and is now in eval mode");
-    while (true) {
-      try {
-        return rewriteAll();
-      } catch (const TrustWithdrawn&) {
-        continue;
-      } catch (const Unsupported& reason) {
-        return unchanged(fmt::format("the model is left as it was: {}", reason.what()));
+    if (isRewritten(original_)) return unchanged("the model is already rewritten");
+    try {
+      prepare();
+      while (true) {
+        try {
+          return rewriteAll();
+        } catch (const TrustWithdrawn&) {
+          continue;
+        }
       }
+    } catch (const Unsupported& reason) {
+      return unchanged(fmt::format("the model is left as it was: {}", reason.what()));
     }
   }
 
@@ -81,52 +120,94 @@ class ModuleRewriter {
 
   Optimized unchanged(std::string reason) const {
     Report report{.remarks = {{"specialize", false, std::move(reason)}}};
-    if (const auto forward = state_.module().find_method("forward")) {
-      Remarks ignored;
+    if (const auto forward = original_.find_method("forward"))
       report.before = report.after = report.fastPath =
-          countNodes(pipeline_.prepare(*forward, ignored)->block());
-    }
-    return {state_.module(), std::move(report)};
+          countNodes(inlinedCopy(*forward->graph())->block());
+    return {original_, std::move(report)};
   }
 
-  std::vector<Version> versionsOf(const RewrittenMethod& source,
-                                  const std::vector<Request>& samples, ConstantPool& constants) {
+  void prepare() {
+    requireSupport(original_);
+    preserveAttributes(state_, options_.preserve);
+    findUncountedWrites(state_);
+    step("inlining");
+    for (const jit::Method& method : original_.get_methods()) {
+      if (isStateMethod(method.name())) continue;
+      Remarks ignored;
+      sources_.push_back(
+          {method.function().getSchema().cloneWithName(method.name(), ""),
+           pipeline_.prepare(method, method.name() == "forward" ? remarks_ : ignored)});
+    }
+    remarks_.beginPass("specialize");
+    if (state_.module()._ivalue() != original_._ivalue())
+      remarks_.applied(nullptr, "the model was in training mode, and is now in eval mode");
+  }
+
+  // Adds the method, and its general path if that is a method too. Returns its first version.
+  Version rewrite(const RewrittenMethod& source, const SharedParts& shared,
+                  std::vector<RewrittenMethod>& methods) {
+    const std::string& name = source.schema.name();
+    state_.enterMethod(name);
     const auto make = [&](DeviceRule device, const char* what) {
-      step(fmt::format("{}: {}", source.schema.name(), what));
-      return pipeline_.run(*source.graph, samples, device, state_, constants);
+      step(fmt::format("{}: {}", name, what));
+      return pipeline_.run(*source.graph,
+                           name == "forward" ? options_.samples : std::vector<Request>{}, device,
+                           shared);
     };
     std::vector<Version> versions{make(DeviceRule::Cpu, "the fast path")};
     const auto guard = versions[0].guard;
     if (guard && guard->plan.device != DeviceRule::Any)
       versions.push_back(make(DeviceRule::Cuda, "the fast path for a GPU"));
-    if (versions.back().guard) versions.push_back(make(DeviceRule::Any, "the general path"));
-    return versions;
+    if (options_.stockOps) {
+      // Without the plugin, Static Runtime would refuse the calls in the original's code.
+      if (versions.back().guard) versions.push_back(make(DeviceRule::Any, "the general path"));
+      methods.push_back({source.schema, chooseAmong(versions, true)});
+      refuseChangedWeights(*methods.back().graph, state_,
+                           weightsToCheck(versions.back(), shared.recipes));
+      return versions[0];
+    }
+    step(name + ": the general path");
+    if (guard) pipeline_.findWrites(*source.graph, shared);
+    const std::string general = std::string(kGeneralPathPrefix) + name;
+    methods.push_back({source.schema.cloneWithName(general, ""),
+                       generalPathOf(original_.get_method(name), state_, shared.constants,
+                                     pipeline_.dropsProfilerRanges())});
+    holder_.readSavedWeights(*methods.back().graph);
+    versions.push_back(callOf(general, *versions[0].graph));
+    methods.push_back({source.schema, chooseAmong(versions, false)});
+    holder_.readCurrentWeights(*methods.back().graph);
+    return versions[0];
   }
 
   Optimized rewriteAll() {
     ConstantPool constants;
+    Recipes recipes(state_, /*repeatable=*/!options_.stockOps);
     Report report{.remarks = remarks_.all()};
     std::vector<RewrittenMethod> methods;
     for (const RewrittenMethod& source : sources_) {
-      const bool isForward = source.schema.name() == "forward";
-      const auto versions =
-          versionsOf(source, isForward ? options_.samples : std::vector<Request>{}, constants);
-      methods.push_back({source.schema, chooseAmong(versions, options_.stockOps)});
-      if (!isForward) continue;
+      const Version fast = rewrite(source, {state_, constants, recipes}, methods);
+      if (source.schema.name() != "forward") continue;
       report.before = countNodes(source.graph->block());
       report.after = countNodes(methods.back().graph->block());
-      report.fastPath = countNodes(versions[0].graph->block());
-      if (const auto& guard = versions[0].guard)
-        report.guard = describeGuard(*guard, source.schema);
-      report.remarks.insert(report.remarks.end(), versions[0].remarks.begin(),
-                            versions[0].remarks.end());
+      report.fastPath = countNodes(fast.graph->block());
+      if (fast.guard) report.guard = describeGuard(*fast.guard, source.schema);
+      report.remarks.insert(report.remarks.end(), fast.remarks.begin(), fast.remarks.end());
     }
-    return {assembleModule(state_, constants, methods), std::move(report)};
+    methods.push_back(emptyMethod("recfuse_refresh", original_.type()));
+    if (options_.stockOps)
+      return {assembleModule(state_, recipes, constants, methods), std::move(report)};
+    holder_.forgetWeights(*methods.back().graph);
+    const WeightsPlan plan = planWeights(state_, recipes, constants);
+    jit::Module module = assembleModule(state_, recipes, constants, methods);
+    holder_.addTo(module, plan);
+    return {module, std::move(report)};
   }
 
+  const jit::Module& original_;
   const OptimizeOptions& options_;
   Pipeline pipeline_;
   ModuleState state_;
+  WeightsHolder holder_;
   Remarks remarks_;
   std::vector<RewrittenMethod> sources_;
 };
@@ -134,6 +215,7 @@ class ModuleRewriter {
 }  // namespace
 
 Optimized optimize(const jit::Module& module, const OptimizeOptions& options) {
+  const PlainModes modes;
   return ModuleRewriter(module, options).run();
 }
 

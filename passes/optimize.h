@@ -24,6 +24,8 @@ struct OptimizeOptions {
   std::vector<std::string> skip;
   // Called as each long step begins.
   std::function<void(std::string_view)> onStep;
+  // Attributes such as "head.temperature", which a host will set. The fast path reads them.
+  std::vector<std::string> preserve;
 };
 
 struct Optimized {
@@ -31,12 +33,12 @@ struct Optimized {
   Report report;
 };
 
-// Returns a module in eval mode with the same methods and the same answers. As with freezing,
-// attributes that no method writes become constants. It shares those tensors with `module`, has its
-// own copy of all other state, and leaves `module` as it was.
+// Returns a module with the same methods, attributes and answers, and leaves `module` as it was. A
+// module in training mode is put in eval mode. The two share their weights, unless a method writes
+// to one. The result follows changes of its weights; see docs/weights.md.
 //
 // A module that is already rewritten, or that cannot be, comes back itself, with a remark.
-// Raises recfuse::Error for an unknown pass, or a module that is not on the CPU.
+// Raises recfuse::Error for an unknown pass or attribute, or a module that is not on the CPU.
 //
 //   auto [fast, report] = recfuse::optimize(torch::jit::load("model.pt"));
 //   fast.save("fast.pt");

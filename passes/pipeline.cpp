@@ -1,13 +1,12 @@
 #include "passes/pipeline.h"
 
 #include <fmt/ranges.h>
-#include <torch/csrc/jit/passes/constant_propagation.h>
-#include <torch/csrc/jit/passes/dead_code_elimination.h>
 
 #include <algorithm>
 
 #include "passes/cleanup/cleanup.h"
 #include "passes/fusions/fusions.h"
+#include "passes/ir/inlining.h"
 #include "passes/module/finishing.h"
 #include "passes/specializer/specializer.h"
 
@@ -72,9 +71,10 @@ bool checkBeliefs(const Specialized& specialized, Facts& facts, ModuleState& sta
     if (!tensor) continue;
     const auto folded = specialized.foldedBy.find(storageOf(*tensor));
     if (folded == specialized.foldedBy.end()) {
-      if (aliases.isWritten(value)) state.distrust(*tensor);
+      if (aliases.isWritten(value)) state.noteWrite(*tensor);
+      if (aliases.isReshaped(value) || aliases.mayBeStored(value)) state.distrust(*tensor);
     } else if (aliases.isWritten(value) || aliases.escapes(value) || aliases.layoutIsRead(value)) {
-      options.neverFold.insert(folded->second);
+      options.neverFold.insert(folded->second.begin(), folded->second.end());
     }
   }
   facts.ignoreShapes(std::move(reshaped));
@@ -120,31 +120,38 @@ bool Pipeline::runs(std::string_view pass) const {
          std::ranges::count(options_.skip, pass) == 0;
 }
 
+bool Pipeline::dropsProfilerRanges() const { return runs(kDropProfilerRanges); }
+
 std::shared_ptr<Graph> Pipeline::prepare(const jit::Method& method, Remarks& remarks) const {
-  std::shared_ptr<Graph> graph = inlinedCopy(*method.graph());
-  // What torch drops cannot raise in the original, and so must not raise here.
-  jit::ConstantPropagationImmutableTypes(graph);
-  jit::EliminateDeadCode(graph);
+  std::shared_ptr<Graph> graph;
+  try {
+    graph = asTorchRunsIt(*method.graph());
+  } catch (const c10::Error& failure) {
+    throw Unsupported(fmt::format("torch cannot run its {}: {}", method.name(), failure.msg()));
+  }
+  // Nothing could send a request elsewhere when the server has autocast on too.
+  if (options_.stockOps && std::ranges::any_of(allNodes(graph->block()), isAutocast))
+    throw Unsupported("it has an autocast block, which stock ops cannot guard");
   remarks.beginPass(kDropProfilerRanges);
-  if (runs(kDropProfilerRanges)) dropProfilerRanges(*graph, remarks);
+  if (dropsProfilerRanges()) dropProfilerRanges(*graph, remarks);
   return graph;
 }
 
-Version Pipeline::run(Graph& source, const std::vector<Request>& samples, DeviceRule device,
-                      ModuleState& state, ConstantPool& constants) const {
+void Pipeline::specialize(Graph& source, const std::vector<Request>& samples, DeviceRule device,
+                          const SharedParts& shared, const Finish& finish) const {
   SpecializerOptions options{.unroll = runs(kSpecialize)};
   Distrust distrust;
   Remarks giveUps;
   giveUps.beginPass(kSpecialize);
-  const size_t trusted = state.revision();
+  const size_t trusted = shared.state.revision();
   while (true) {
     Assumptions assumptions =
         device == DeviceRule::Any || !options.unroll ? Assumptions() : Assumptions(samples, device);
-    Facts facts(assumptions, distrust, constants);
+    Facts facts(assumptions, distrust, shared.constants);
     Remarks remarks = giveUps;
     Specialized specialized;
     try {
-      specialized = Specializer(state, facts, remarks, options).run(source);
+      specialized = Specializer(shared.state, shared.recipes, facts, remarks, options).run(source);
     } catch (const OverBudget&) {
       if (!options.unroll) throw Unsupported("it is too large to specialize");
       giveUps.declined(
@@ -154,30 +161,46 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
       options.unroll = false;
       continue;
     }
-    const bool sound = checkBeliefs(specialized, facts, state, options, distrust);
-    if (state.revision() != trusted) throw TrustWithdrawn();
+    const bool sound = checkBeliefs(specialized, facts, shared.state, options, distrust);
+    if (shared.state.revision() != trusted) throw TrustWithdrawn();
     if (!sound) continue;
+    removeDeadCode(*specialized.graph, facts);
+    if (options.unroll)
+      remarks.applied(nullptr, "{} nodes became {}", sizeOf(source), sizeOf(*specialized.graph));
+    return finish(specialized.graph, facts, remarks);
+  }
+}
 
-    Graph& graph = *specialized.graph;
-    removeDeadCode(graph, facts);
-    const int64_t size = sizeOf(graph);
-    if (options.unroll) remarks.applied(nullptr, "{} nodes became {}", sizeOf(source), size);
+void Pipeline::findWrites(Graph& source, const SharedParts& shared) const {
+  specialize(source, {}, DeviceRule::Any, shared, [](const auto&...) {});
+}
+
+Version Pipeline::run(Graph& source, const std::vector<Request>& samples, DeviceRule device,
+                      const SharedParts& shared) const {
+  Version version;
+  const auto fuse = [&](const std::shared_ptr<Graph>& graph, Facts& facts, Remarks& remarks) {
+    const bool lints = sizeOf(*graph) <= kMaxLintedNodes;
     for (const Pass& pass : kPasses) {
       if (!runs(pass.name) || (pass.emitsOurOps && options_.stockOps)) continue;
       remarks.beginPass(pass.name);
-      Rewriter rewriter(graph, facts, remarks, state, constants);
+      Rewriter rewriter(*graph, facts, remarks, shared.state, shared.constants, shared.recipes);
       pass.run(rewriter);
       rewriter.finish();
-      removeDeadCode(graph, facts);
-      if (size <= kMaxLintedNodes) graph.lint();
+      removeDeadCode(*graph, facts);
+      if (lints) graph->lint();
     }
-    keepChecks(graph);
-    separateResults(graph);
-    poolConstants(graph, constants);
-    return {specialized.graph,
-            assumptions.empty() ? std::nullopt : std::optional(assumptions.guard()),
-            std::move(remarks.all())};
-  }
+    version = {.graph = graph, .remarks = std::move(remarks.all())};
+    if (!facts.assumptions().empty()) version.guard = facts.assumptions().guard();
+  };
+  specialize(source, samples, device, shared, fuse);
+  Graph& graph = *version.graph;
+  keepLoopsInPlace(graph);
+  keepChecks(graph);
+  separateResults(graph);
+  hideConstants(graph);
+  if (options_.stockOps) version.weights = readWeightsByName(graph, shared.state);
+  poolConstants(graph, shared.constants);
+  return version;
 }
 
 }  // namespace recfuse

@@ -11,6 +11,15 @@ struct Version {
   // Empty if the version is right for every request.
   std::optional<Assumptions::Guard> guard;
   std::vector<Remark> remarks;
+  // With stock ops, the weights that it reads by name.
+  std::vector<at::Tensor> weights;
+};
+
+// What all the versions of all the methods share.
+struct SharedParts {
+  ModuleState& state;
+  ConstantPool& constants;
+  Recipes& recipes;
 };
 
 // Some of the module's state turned out to change. Everything made so far is void.
@@ -26,10 +35,20 @@ class Pipeline {
 
   // With DeviceRule::Any, nothing is assumed.
   Version run(Graph& source, const std::vector<Request>& samples, DeviceRule device,
-              ModuleState& state, ConstantPool& constants) const;
+              const SharedParts& shared) const;
+
+  // Notes what the method could write to on any request, and makes nothing.
+  void findWrites(Graph& source, const SharedParts& shared) const;
+
+  bool dropsProfilerRanges() const;
 
  private:
+  using Finish = std::function<void(const std::shared_ptr<Graph>&, Facts&, Remarks&)>;
+
   bool runs(std::string_view pass) const;
+  // Calls `finish` once the specializer's beliefs have all held.
+  void specialize(Graph& source, const std::vector<Request>& samples, DeviceRule device,
+                  const SharedParts& shared, const Finish& finish) const;
 
   const OptimizeOptions& options_;
 };

@@ -1,5 +1,5 @@
-recfuse_objects(recfuse_runtime engine_choice.cpp load_model.cpp op_libraries.cpp predictor.cpp requests.cpp
-                runtime_pool.cpp save_model.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+recfuse_objects(recfuse_runtime ${sources})
 recfuse_library(rewrite recfuse_rewrite recfuse_runtime recfuse_passes recfuse_plans ${CMAKE_DL_LIBS})
 
 # Nothing refers to a symbol of a library that only registers ops, so the linker must be told to keep it.

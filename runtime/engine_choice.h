@@ -8,11 +8,10 @@
 
 namespace recfuse {
 
-// A copy of the module in which a request that misses the guard raises.
-torch::jit::Module fastPathOf(const torch::jit::Module& module);
+// A copy of forward that returns its result in a tuple, or None if the request misses the guard.
+std::shared_ptr<torch::jit::Graph> fastPathOf(const torch::jit::Module& module);
 
-// Why Static Runtime cannot run the module, or with `cautious`, should not.
-std::optional<std::string> objectionToStaticRuntime(const torch::jit::Module& module,
-                                                    bool cautious);
+// Why Static Runtime cannot run the graph, or with `cautious`, should not.
+std::optional<std::string> objectionToStaticRuntime(torch::jit::Graph& graph, bool cautious);
 
 }  // namespace recfuse

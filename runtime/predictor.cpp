@@ -5,20 +5,20 @@
 
 #include <sstream>
 
-#include "passes/ir/graph.h"
+#include "passes/ir/inlining.h"
+#include "passes/module/state_copier.h"
 #include "runtime/engine_choice.h"
 #include "runtime/model_file.h"
 #include "runtime/op_libraries.h"
 #include "runtime/runtime_pool.h"
+#include "runtime/update_lock.h"
+#include "runtime/weight_updates.h"
 
 namespace recfuse {
 namespace {
 
 jit::Module frozen(const jit::Module& module) {
-  if (!module.hasattr("training")) return module;
-  jit::Module copy = module.clone(/*inplace=*/true);
-  copy.eval();
-  return jit::freeze_module(copy);
+  return module.hasattr("training") ? jit::freeze_module(inEvalMode(module)) : module;
 }
 
 // Module::to() moves only parameters and buffers. Loading moves every tensor.
@@ -40,6 +40,7 @@ struct Predictor::Parts {
   // Auto gives Static Runtime only code that can safely run again.
   bool retries = false;
   std::string note;
+  UpdateLock lock;
 };
 
 Predictor::Predictor(const std::filesystem::path& path, const PredictorOptions& options)
@@ -49,6 +50,7 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
     : parts_(std::make_unique<Parts>()) {
   if (!module.find_method("forward"))
     throw Error("the model has no forward method. Export a module that has one.");
+  const PlainModes modes;
   Parts& parts = *parts_;
   parts.module = module;
   if (options.rewrite && !isRewritten(module)) {
@@ -70,9 +72,8 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
   try {
     if (!refusal) {
       const bool cautious = options.engine == Engine::Auto;
-      const jit::Module planned =
-          cautious ? fastPathOf(parts.module) : parts.module.clone(/*inplace=*/true);
-      refusal = objectionToStaticRuntime(planned, cautious);
+      const std::shared_ptr<Graph> planned = fastPathOf(parts.module);
+      refusal = objectionToStaticRuntime(*planned, cautious);
       if (!refusal) parts.pool = std::make_unique<RuntimePool>(planned);
       parts.retries = cautious;
     }
@@ -90,15 +91,27 @@ Predictor::~Predictor() = default;
 
 c10::IValue Predictor::operator()(Request request) const {
   const c10::InferenceMode inference;
+  jit::Function& forward = parts_->forward->function();
+  request.insert(request.begin(), parts_->module._ivalue());
+  forward.getSchema().checkAndNormalizeInputs<c10::Type>(request);
+  const auto oneVersion = parts_->lock.forRequest();
   if (parts_->pool != nullptr) {
     try {
-      return parts_->pool->run(request);
+      const c10::IValue result = parts_->pool->run(request);
+      if (result.isTuple()) return result.toTupleRef().elements()[0];
     } catch (const std::exception&) {
-      // It missed the guard, or met one of the kernels that refuse what the interpreter takes.
+      // Some kernels refuse what the interpreter takes.
       if (!parts_->retries) throw;
     }
   }
-  return (*parts_->forward)(std::move(request));
+  forward.run(request);
+  return std::move(request.front());
+}
+
+void Predictor::update(const std::vector<WeightUpdate>& updates) {
+  const c10::InferenceMode inference;
+  const auto alone = parts_->lock.forUpdate();
+  writeWeights(parts_->module, updates);
 }
 
 Engine Predictor::engine() const {

@@ -24,6 +24,14 @@ struct PredictorOptions {
   std::vector<Request> samples;
 };
 
+struct WeightUpdate {
+  // As in state_dict(), such as "tables.user_id.weight".
+  std::string name;
+  at::Tensor values;
+  // If given, `values` are these rows, and the others stay.
+  std::optional<at::Tensor> rows;
+};
+
 class RECFUSE_API Predictor {
  public:
   // Both raise recfuse::Error if the model cannot be loaded, or the engine that was asked for
@@ -38,6 +46,11 @@ class RECFUSE_API Predictor {
   // result belongs to the caller. A request that raises does not harm the next. Threads share the
   // model's state, as they would share the original's.
   c10::IValue operator()(Request request) const;
+
+  // Writes new weights in place, and so also into a module that shares them. Requests wait while it
+  // writes, and each sees all of the updates or none. Raises recfuse::Error, and changes nothing,
+  // if a name, a shape or a row does not fit.
+  void update(const std::vector<WeightUpdate>& updates);
 
   // Never Auto.
   Engine engine() const;

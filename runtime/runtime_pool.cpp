@@ -42,15 +42,15 @@ size_t signatureOf(const c10::IValue& value) {
 
 }  // namespace
 
-RuntimePool::RuntimePool(const torch::jit::Module& module) : module_(module, /*is_frozen=*/true) {}
+RuntimePool::RuntimePool(const std::shared_ptr<torch::jit::Graph>& graph) : module_(graph) {}
 
-c10::IValue RuntimePool::run(const Request& request) {
+c10::IValue RuntimePool::run(const torch::jit::Stack& inputs) {
   size_t signature = 0;
-  for (const c10::IValue& argument : request)
+  for (const c10::IValue& argument : c10::ArrayRef(inputs).slice(1))
     signature = c10::hash_combine(signature, signatureOf(argument));
   auto runtime = take(signature);
   const auto release = c10::make_scope_exit([&] { giveBack({signature, std::move(runtime)}); });
-  return (*runtime)(request);
+  return (*runtime)(inputs);
 }
 
 std::unique_ptr<torch::jit::StaticRuntime> RuntimePool::take(size_t signature) {

@@ -5,17 +5,15 @@
 
 #include <mutex>
 
-#include "passes/optimize.h"
-
 namespace recfuse {
 
 class RuntimePool {
  public:
-  // `module` is frozen or rewritten, and its graph is edited. Raises c10::Error if Static Runtime
-  // refuses it.
-  explicit RuntimePool(const torch::jit::Module& module);
+  // Raises c10::Error if Static Runtime refuses the graph.
+  explicit RuntimePool(const std::shared_ptr<torch::jit::Graph>& graph);
 
-  c10::IValue run(const Request& request);
+  // The first input is the module.
+  c10::IValue run(const torch::jit::Stack& inputs);
 
  private:
   // torch's own out variants keep the dtype of their first call, so a runtime only ever sees

@@ -1,5 +1,6 @@
 // The ops that look into a request, or call an object. They exist only in graphs.
 #include <torch/csrc/jit/runtime/custom_operator.h>
+#include <torch/csrc/jit/runtime/static/ops.h>
 
 #include "ops/core/node_plan.h"
 #include "ops/core/tensors.h"
@@ -18,8 +19,8 @@ void requestMatches(jit::Stack& stack) {
   const auto& matcher =
       parsedPlan<RequestMatcher>(jit::peek(stack, 0, 3), "request_matches", parseMatcher);
   const TensorSpan constants(jit::peek(stack, 1, 3));
-  const bool matches =
-      matcher.matches(constants.empty() ? c10::kCPU : constants[0].device(), stack.back());
+  const c10::Device device = constants.empty() ? c10::kCPU : constants[0].device();
+  const bool matches = !device.is_meta() && matcher.matches(device, stack.back());
   jit::drop(stack, 3);
   stack.emplace_back(matches);
 }
@@ -59,6 +60,28 @@ void callMethod(jit::Stack& stack) {
   method.run(call);
   stack.push_back(std::move(call.back()));
 }
+
+// The general path is a method, and may call objects itself. Static Runtime inlines what it can,
+// but first refuses any graph with a call, unless it has a kernel for one.
+class MethodCallKernel final : public jit::SROperatorFunctor {
+ public:
+  jit::SROperator Generate(jit::Node* node) override {
+    return [name = node->s(c10::attr::name)](jit::ProcessedNode* call) {
+      jit::Stack stack;
+      for (uint32_t i = 0; i < call->num_inputs(); ++i) stack.push_back(call->Input(i));
+      stack[0].toObjectRef().type()->getMethod(name).run(stack);
+      call->Output(0) = std::move(stack.back());
+    };
+  }
+};
+
+// The registry ends the process on a duplicate.
+const bool kCallsMethods = [] {
+  if (jit::SRNativeOperatorRegistry()->Has("prim::CallMethod")) return false;
+  jit::SRNativeOperatorRegistry()->Register("prim::CallMethod",
+                                            [] { return std::make_unique<MethodCallKernel>(); });
+  return true;
+}();
 
 const jit::RegisterOperators kRequestOps({
     jit::Operator("recfuse::request_matches(str plan, Tensor[] constants, Any arguments) -> bool",

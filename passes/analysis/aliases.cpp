@@ -109,7 +109,7 @@ void Aliases::joinOutputs(Node* node) {
     Value* input = node->input(i);
     if (!isMutable(input)) continue;
     // A container that is written takes in the other inputs.
-    if (holdsContainer(input->type()) && writesTo(node, i)) {
+    if ((holdsContainer(input->type()) || hasTrait(node, kTakesMemory)) && writesTo(node, i)) {
       for (Value* other : node->inputs()) join(find(input), other);
     }
     if (!returnsMutable || !mayReturnPartOf(node, i)) continue;

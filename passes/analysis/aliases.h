@@ -26,6 +26,8 @@ class Aliases {
   bool isShared(Value* value) const { return find(value) == root(kOutside); }
   // It may outlive the call.
   bool escapes(Value* value) const { return isShared(value) || groupOf(value).returned; }
+  // The graph may store it in the module or the request, where any method could write to it.
+  bool mayBeStored(Value* value) const { return isShared(value) && !writtenSharedTypes_.empty(); }
   // Whether the graph may change a value of this type that the request or the module holds, in a
   // way that the specializer took no note of.
   bool writesShared(const TypePtr& type) const;

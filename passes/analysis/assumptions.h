@@ -63,6 +63,9 @@ class Assumptions {
 
   std::optional<bool> decide(const Condition& condition, const Knowledge* path = nullptr) const;
   bool assume(const Condition& condition);
+  // Sizes are small, but an int of the request may be so large that `n + 1 > n` is false.
+  bool assumeNoWrap(const LinearSum& sum);
+  bool canMeasure(const LinearSum& sum) const;
   // The outcome for a request that is not empty, if the condition only asks that.
   std::optional<bool> assumeNotEmpty(const Condition& condition);
   // The outcome on which all the samples agree. With no samples, tensors are guessed to be 1-D.
@@ -96,6 +99,16 @@ class Assumptions {
   };
 
   size_t sampleCount() const { return parts_[0].samples.size(); }
+  // The value that `read` gives for each sample, if there is one such value.
+  template <class Read>
+  auto unanimous(const Read& read) const -> decltype(read(0)) {
+    if (sampleCount() == 0) return std::nullopt;
+    auto first = read(0);
+    for (size_t i = 1; i < sampleCount(); ++i) {
+      if (read(i) != first) return std::nullopt;
+    }
+    return first;
+  }
   template <class Undo>
   void onUndo(const Undo& undo) {
     if (attempts_ > 0) undo_.emplace_back(undo);

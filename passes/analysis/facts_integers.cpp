@@ -83,7 +83,7 @@ std::optional<LinearSum> Facts::computeArithmetic(Node* node) {
   if (isOp(node, "aten::sub")) return a - b;
   if (isOp(node, "aten::mul") && (asNumber(a) || asNumber(b)))
     return asNumber(a) ? b * a.constant : a * b.constant;
-  if (asNumber(b).value_or(0) <= 0) return std::nullopt;
+  if (asNumber(b).value_or(0) <= 0 || !assumptions_.assumeNoWrap(a)) return std::nullopt;
   if (isOp(node, "aten::floordiv")) return assumptions_.quotient(a, b.constant);
   if (isOp(node, "aten::remainder")) return a - assumptions_.quotient(a, b.constant) * b.constant;
   return std::nullopt;
@@ -128,6 +128,11 @@ std::optional<Condition> Facts::comparison(Node* node) {
   if (!isModest(a) || !isModest(b)) return std::nullopt;
   if (isOp(node, "aten::eq")) return equal(a, b);
   if (isOp(node, "aten::ne")) return negate(equal(a, b));
+  // A lone number that no guard computes is compared as it is, with no arithmetic to wrap.
+  const bool isPlain = asNumber(b) && a.constant == 0 && a.terms.size() == 1 &&
+                       a.terms[0].second == 1 && !assumptions_.canMeasure(a);
+  if (!isPlain && !(assumptions_.assumeNoWrap(a) && assumptions_.assumeNoWrap(b)))
+    return std::nullopt;
   if (isOp(node, "aten::gt")) return greater(a, b);
   if (isOp(node, "aten::lt")) return greater(b, a);
   return isOp(node, "aten::ge") ? atLeast(a, b) : atLeast(b, a);

@@ -22,6 +22,11 @@ void forEachChild(const IValue& value, const std::function<void(const IValue&)>&
   for (const auto& entry : value.toGenericDict()) visit(entry.value());
 }
 
+void forEachTensor(const IValue& value, const std::function<void(const at::Tensor&)>& visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  forEachChild(value, [&](const IValue& child) { forEachTensor(child, visit); });
+}
+
 const void* ModuleState::identityOf(const IValue& value) {
   if (value.isTensor()) return storageOf(value.toTensor());
   return value.isList() || value.isGenericDict() || value.isObject() ? value.internalToPointer()
@@ -50,13 +55,24 @@ std::string ModuleState::adopt(const IValue& constant) {
   return adopted_.emplace_back("recfuse_state_" + std::to_string(adopted_.size()), constant).first;
 }
 
-void ModuleState::setName(const at::Tensor& tensor, std::string name) {
-  names_.insert({tensor.unsafeGetTensorImpl(), std::move(name)});
+bool ModuleState::isWritten(const IValue& tensor) const {
+  const auto first = writes_.lower_bound({identityOf(tensor), ""});
+  return first != writes_.end() && first->first == identityOf(tensor);
+}
+
+const StatePath* ModuleState::pathOf(const at::Tensor& tensor) const {
+  const auto found = paths_.find(tensor.unsafeGetTensorImpl());
+  return found != paths_.end() ? found->second.get() : nullptr;
 }
 
 std::string ModuleState::nameOfTensor(const at::Tensor& tensor) const {
-  const auto found = names_.find(tensor.unsafeGetTensorImpl());
-  return found == names_.end() ? "" : found->second;
+  std::string name;
+  for (const StatePath* path = pathOf(tensor); path != nullptr; path = path->parent.get()) {
+    if (path->step.isNone()) continue;
+    name.insert(0, (path->step.isString() ? path->step.toStringRef() : c10::str(path->step)) +
+                       (name.empty() ? "" : "."));
+  }
+  return name;
 }
 
 }  // namespace recfuse

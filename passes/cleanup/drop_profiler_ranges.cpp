@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "passes/cleanup/cleanup.h"
+#include "passes/ir/inlining.h"
 #include "passes/rules/effects.h"
 
 namespace recfuse {

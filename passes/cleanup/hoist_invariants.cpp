@@ -1,8 +1,7 @@
 // Before:  for i in range(n): y = f(x); g(i, y)
 // After:   y = f(x);  for i in range(n): g(i, y)
-// When:    the loop does not change x, the trips can share y, and f cannot raise, since the loop
-// may
-//          run no trip at all.
+// When:    the loop does not change x, the trips can share y, and f cannot raise, since the
+//          loop may run no trip at all.
 #include <algorithm>
 
 #include "passes/cleanup/cleanup.h"

@@ -6,6 +6,7 @@
 #include "passes/analysis/facts.h"
 #include "passes/analysis/module_state.h"
 #include "passes/ir/remarks.h"
+#include "passes/specializer/recipes.h"
 
 namespace recfuse {
 
@@ -13,12 +14,13 @@ namespace recfuse {
 class Rewriter {
  public:
   Rewriter(Graph& graph, Facts& facts, Remarks& remarks, const ModuleState& state,
-           ConstantPool& constants)
+           ConstantPool& constants, Recipes& recipes)
       : graph(graph),
         facts(facts),
         remarks(remarks),
         state(state),
         constants(constants),
+        recipes(recipes),
         aliases(aliases_),
         aliases_(graph) {}
   Rewriter(const Rewriter&) = delete;
@@ -40,6 +42,8 @@ class Rewriter {
   Remarks& remarks;
   const ModuleState& state;
   ConstantPool& constants;
+  // A pass reads the elements of a constant only through this.
+  Recipes& recipes;
   // Of the graph as the pass receives it.
   const Aliases& aliases;
 

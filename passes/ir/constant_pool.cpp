@@ -12,6 +12,18 @@ size_t ConstantPool::indexOf(const at::Tensor& tensor) {
   return found->second;
 }
 
+std::optional<size_t> ConstantPool::find(const at::Tensor& tensor) const {
+  const auto found = indices_.find(tensor.unsafeGetTensorImpl());
+  return found != indices_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+Value* ConstantPool::read(const at::Tensor& tensor, Node* before) {
+  Value* list = listIn(*before->owningGraph());
+  const Builder here(before);
+  return here.op("aten::__getitem__", {list, here.constant(static_cast<int64_t>(indexOf(tensor)))},
+                 c10::TensorType::get());
+}
+
 bool ConstantPool::isList(const Value* value) {
   return value->node()->kind() == c10::prim::GetAttr &&
          value->node()->s(c10::attr::name) == kAttribute;
@@ -21,9 +33,7 @@ Value* ConstantPool::listIn(Graph& graph) {
   Node* first = *graph.nodes().begin();
   if (first->kind() == c10::prim::GetAttr && first->s(c10::attr::name) == kAttribute)
     return first->output();
-  Value* list = Builder(first).op("prim::GetAttr", graph.inputs()[0], c10::ListType::ofTensors());
-  list->node()->s_(c10::attr::name, kAttribute);
-  return list;
+  return Builder(first).attribute(graph.inputs()[0], kAttribute, c10::ListType::ofTensors());
 }
 
 }  // namespace recfuse

@@ -15,9 +15,11 @@ class ConstantPool {
   // Entry 0 is empty, and tells which device the model was loaded on.
   ConstantPool();
   size_t indexOf(const at::Tensor& tensor);
+  std::optional<size_t> find(const at::Tensor& tensor) const;
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
   // The list, read at the top of the graph.
   static Value* listIn(Graph& graph);
+  Value* read(const at::Tensor& tensor, Node* before);
   static bool isList(const Value* value);
 
  private:

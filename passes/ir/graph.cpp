@@ -1,7 +1,5 @@
 #include "passes/ir/graph.h"
 
-#include <torch/csrc/jit/passes/inliner.h>
-
 #include <algorithm>
 
 #include "ops/core/fused_op.h"
@@ -103,14 +101,6 @@ std::optional<std::vector<int64_t>> constantInts(Value* list) {
   return numbers;
 }
 
-std::optional<std::vector<int64_t>> constantIntegers(const Value* value, c10::ScalarType dtype) {
-  const auto tensor = constantTensor(value);
-  if (!tensor || !tensor->is_cpu() || tensor->scalar_type() != dtype || !tensor->is_contiguous())
-    return std::nullopt;
-  const at::Tensor wide = tensor->to(c10::kLong);
-  return std::vector(wide.const_data_ptr<int64_t>(), wide.const_data_ptr<int64_t>() + wide.numel());
-}
-
 std::optional<c10::ArrayRef<Value*>> listElements(Value* list) {
   if (list == nullptr || list->node()->kind() != c10::prim::ListConstruct ||
       hasMark(list->node(), Mark::Mutable)) {
@@ -132,14 +122,6 @@ std::vector<Node*> allNodes(Block* block) {
   std::vector<Node*> nodes;
   collectNodes(block, nodes);
   return nodes;
-}
-
-std::shared_ptr<Graph> inlinedCopy(Graph& graph) {
-  std::shared_ptr<Graph> copy = graph.copy();
-  const auto canInline = [](Node* node) { return jit::tryToGraphFunction(node) != nullptr; };
-  // torch inlines only one level of a function that was first used with its optimizer off.
-  while (std::ranges::any_of(allNodes(copy->block()), canInline)) jit::Inline(*copy);
-  return copy;
 }
 
 void copyOrigin(const Node* from, Node* to) {

@@ -62,8 +62,6 @@ std::optional<bool> constantBool(const Value* value);
 std::optional<std::string> constantString(const Value* value);
 std::optional<at::Tensor> constantTensor(const Value* value);
 std::optional<std::vector<int64_t>> constantInts(Value* list);
-// The elements of a dense tensor of that dtype.
-std::optional<std::vector<int64_t>> constantIntegers(const Value* value, c10::ScalarType dtype);
 
 // Whether the node is our op of that name, in a form with numbered results.
 bool isFused(const Node* node, std::string_view family);
@@ -83,9 +81,6 @@ Node* onlyUser(const Value* value);
 // Parents before their blocks' nodes. A copy, so that the caller may edit the graph.
 RECFUSE_API std::vector<Node*> allNodes(Block* block);
 
-// A copy of the graph, with every call of a scripted function or method inlined.
-std::shared_ptr<Graph> inlinedCopy(Graph& graph);
-
 // The source line, and the calls that led to it.
 void copyOrigin(const Node* from, Node* to);
 
@@ -104,6 +99,9 @@ class RECFUSE_API Builder {
   Value* tensors(c10::ArrayRef<Value*> items) const { return list(c10::TensorType::get(), items); }
   Value* integers(const std::vector<int64_t>& items) const;
   Value* tuple(c10::ArrayRef<Value*> items) const;
+  Value* attribute(Value* object, const std::string& name, const TypePtr& type) const {
+    return node("prim::GetAttr", object, {type})->s_(c10::attr::name, name)->output();
+  }
   void raise(const std::string& message) const;
   // A fused op with `count` results.
   std::vector<Value*> fused(std::string_view family, const std::string& plan,

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "passes/analysis/module_state.h"
-#include "passes/ir/constant_pool.h"
+#include "passes/specializer/recipes.h"
 
 namespace recfuse {
 
@@ -10,8 +9,10 @@ struct RewrittenMethod {
   std::shared_ptr<Graph> graph;
 };
 
-// A new module of these methods, the constants, and a copy of each attribute that they still use.
-jit::Module assembleModule(const ModuleState& state, const ConstantPool& constants,
+// A new module of these methods, the constants, and all the attributes of the original. What is
+// computed from the weights is left out of the constants.
+jit::Module assembleModule(const ModuleState& state, const Recipes& recipes,
+                           const ConstantPool& constants,
                            const std::vector<RewrittenMethod>& methods);
 
 }  // namespace recfuse

@@ -86,8 +86,7 @@ class StockGuard {
     if (parent == nullptr) {
       parts_[index] = graph_.inputs()[static_cast<size_t>(part.index) + 1];
     } else if (isObject(parent)) {
-      parts_[index] = here_.op("prim::GetAttr", parent, types_[index]);
-      parts_[index]->node()->s_(c10::attr::name, part.key.value());
+      parts_[index] = here_.attribute(parent, part.key.value(), types_[index]);
     } else {
       const bool isTuple = parent->type()->kind() == c10::TypeKind::TupleType;
       parts_[index] = here_.op(isTuple ? "prim::TupleIndex" : "aten::__getitem__",

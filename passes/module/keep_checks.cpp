@@ -42,9 +42,14 @@ void keepLoopInPlace(Node* node, Graph& graph) {
 
 }  // namespace
 
-void keepChecks(Graph& graph) {
+void keepLoopsInPlace(Graph& graph) {
   for (Node* node : allNodes(graph.block())) {
     if (holdsLoop(node)) keepLoopInPlace(node, graph);
+  }
+}
+
+void keepChecks(Graph& graph) {
+  for (Node* node : allNodes(graph.block())) {
     if (node->hasUses() || node->outputs().empty() || !node->blocks().empty()) continue;
     // What removeDeadCode() left unused may raise, and torch would drop it. So it would a write to
     // a tensor that it wrongly takes for unused, as after a loop of no trips.

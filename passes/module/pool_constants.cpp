@@ -7,11 +7,9 @@ void poolConstants(Graph& graph, ConstantPool& constants) {
   for (Node* node : allNodes(graph.block())) {
     const auto tensor = node->outputs().size() == 1 ? constantTensor(node->output()) : std::nullopt;
     if (!tensor) continue;
-    Value* list = ConstantPool::listIn(graph);
-    const Builder here(node);
-    Value* index = here.constant(static_cast<int64_t>(constants.indexOf(*tensor)));
-    Value* read = here.op("aten::__getitem__", {list, index}, c10::TensorType::get());
-    if (hasMark(node, Mark::OnHost)) read = here.op("aten::cpu", read, c10::TensorType::get());
+    Value* read = constants.read(*tensor, node);
+    if (hasMark(node, Mark::OnHost))
+      read = Builder(node).op("aten::cpu", read, c10::TensorType::get());
     node->output()->replaceAllUsesWith(read);
     node->destroy();
   }

@@ -8,7 +8,6 @@ IValue StateCopier::copy(const IValue& value) {
   if (!value.isTensor() && !value.isList() && !value.isGenericDict() && !value.isTuple() &&
       !value.isObject())
     return value;
-  if ((value.isTensor() || isTorchBind(value)) && isShared_ && isShared_(value)) return value;
   const void* identity =
       value.isTensor() ? value.toTensor().unsafeGetTensorImpl() : value.internalToPointer();
   if (const auto found = copies_.find(identity); found != copies_.end()) return found->second;
@@ -17,11 +16,13 @@ IValue StateCopier::copy(const IValue& value) {
 }
 
 IValue StateCopier::copyAnew(const IValue& value) {
+  const auto isShared = [&] { return isShared_ && isShared_(value); };
   if (value.isTensor()) {
     const at::Tensor& tensor = value.toTensor();
-    return tensor.defined() ? tensors_.copy(tensor, tensor.device()) : tensor;
+    if (!tensor.defined()) return tensor;
+    return isShared() ? tensor.detach() : tensors_.copy(tensor, tensor.device());
   }
-  if (isTorchBind(value)) return value.deepcopy();
+  if (isTorchBind(value)) return isShared() ? value : value.deepcopy();
   if (value.isTuple()) {
     const auto elements = c10::fmap(value.toTupleRef().elements().vec(),
                                     [&](const IValue& element) { return copy(element); });
@@ -40,9 +41,15 @@ IValue StateCopier::copyAnew(const IValue& value) {
   const auto object = value.toObject()->copy();
   for (size_t slot = 0; slot < object->slots().size(); ++slot)
     object->setSlot(slot, copy(object->getSlot(slot)));
-  if (object->type()->is_module() && object->type()->hasAttribute("training"))
-    object->setAttr("training", false);
   return object;
+}
+
+jit::Module inEvalMode(const jit::Module& module) {
+  if (!module.hasattr("training") || !module.is_training()) return module;
+  jit::Module copy =
+      StateCopier([](const IValue&) { return true; }).copy(module._ivalue()).toModule();
+  copy.eval();
+  return copy;
 }
 
 }  // namespace recfuse

@@ -1,15 +1,17 @@
 #pragma once
 
+#include <torch/csrc/jit/api/module.h>
+
 #include "passes/ir/graph.h"
 #include "passes/module/tensor_copier.h"
 
 namespace recfuse {
 
 // Copies values in depth. Unlike torch's deepcopy, it keeps views as views: what shared memory
-// still does, and takes that memory once. Copied modules are in eval mode.
+// still does, and takes that memory once.
 class RECFUSE_API StateCopier {
  public:
-  // Tensors and TorchBind objects for which `isShared` holds are not copied.
+  // A TorchBind object for which `isShared` holds is not copied, and such a tensor is detached.
   explicit StateCopier(std::function<bool(const IValue&)> isShared = {})
       : isShared_(std::move(isShared)) {}
 
@@ -22,5 +24,9 @@ class RECFUSE_API StateCopier {
   std::unordered_map<const void*, IValue> copies_;
   TensorCopier tensors_;
 };
+
+// The module itself, unless it is in training mode. Then a copy in eval mode, on the same tensors.
+// A submodule that was left in training mode under a root in eval mode is meant to be.
+RECFUSE_API jit::Module inEvalMode(const jit::Module& module);
 
 }  // namespace recfuse

@@ -27,10 +27,12 @@ bool writesToItems(Node* node, size_t input) {
 }
 
 bool reshapes(Node* node, size_t input) {
+  if (!holdsTensor(node->input(input)->type())) return false;
+  if (hasTrait(node, kReshapes)) return input == 0;
   const c10::AliasInfo* info = aliasInfoOf(node, input);
-  if (info == nullptr || !info->isWrite() || !holdsTensor(node->input(input)->type())) return false;
+  if (info == nullptr || !info->isWrite()) return false;
   if (!node->kind().is_aten()) return !hasTrait(node, kRepairs);
-  return hasTrait(node, kReshapes) || node->schema().arguments()[input].kwarg_only();
+  return !isTrusted(node) || node->schema().arguments()[input].kwarg_only();
 }
 
 bool mayReturnPartOf(Node* node, size_t input) {
@@ -63,7 +65,8 @@ bool onlyReads(Node* node, size_t input) {
 bool readsLayout(const Node* node) {
   const bool testsForNone =
       nameOf(node).starts_with("aten::__is") && std::ranges::any_of(node->inputs(), isNone);
-  return hasTrait(node, kReadsLayout) && !testsForNone;
+  return (hasTrait(node, kReadsLayout) && !testsForNone) ||
+         (node->kind().is_aten() && !isTrusted(node));
 }
 
 bool hasEffect(Node* node) {

@@ -178,7 +178,7 @@ const RuleRows kFusedRules{
       .dtype = dtypeOfPooledLookup}},
     {{"recfuse::regroup_by_keys", "recfuse::regroup_plan", "recfuse::request_matches"},
      {.returns = noInput}},
-    {{"recfuse::dict_values"}, {}},
+    {{"recfuse::current_weights", "recfuse::dict_values"}, {}},
 };
 
 }  // namespace

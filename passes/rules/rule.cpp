@@ -19,6 +19,11 @@ bool schemaIsTrue(const Node* node) {
          (node->kind().is_aten() || !node->hasSideEffects());
 }
 
+// Many of these return or read more than their schemas say. Python's operators are not private.
+bool isPrivate(const Node* node) {
+  return nameOf(node).starts_with("aten::_") && !nameOf(node).ends_with("__");
+}
+
 }  // namespace
 
 RuleRows::RuleRows(std::initializer_list<RuleRow> rows) {
@@ -45,7 +50,7 @@ const Rule* ruleOf(const Node* node) {
   const bool isTorchs = kind.is_aten() || kind.is_prim() || nameOf(node).starts_with("quantized::");
   if (!isTorchs || (row != nullptr && (row->traits & kStructural) != 0)) return row;
   if (!schemaIsTrue(node)) return nullptr;
-  return row != nullptr ? row : &kBySchema;
+  return row != nullptr || isPrivate(node) ? row : &kBySchema;
 }
 
 bool hasTrait(const Node* node, Traits anyOf) {

@@ -1,6 +1,6 @@
 // The table of what each op does. An op has one row, and an op with none may do anything: write to
-// all that it is given, return it, and raise. Only torch's own ops need no row, since their schemas
-// serve as one.
+// all that it is given, return it, and raise. Only torch's public ops need no row, since their
+// schemas serve as one.
 #pragma once
 
 #include "passes/rules/call.h"
@@ -34,6 +34,8 @@ enum Trait : uint16_t {
   kWidensIntegers = 1U << 11,
   // Its functions also serve calls whose first input is no tensor. Others are not asked of those.
   kAnyFirstInput = 1U << 12,
+  // Its first input comes to share the memory of the others.
+  kTakesMemory = 1U << 13,
 };
 
 // A missing function knows nothing, or defers to the schema. A function describes a call that did

@@ -18,6 +18,12 @@ bool itemIsPresent(const Call& call) {
   return !c10::NoneType::get()->isSubtypeOf(*item->type()) && call.facts.assumePresent(item);
 }
 
+bool indexIsInTuple(const Call& call) {
+  const int64_t size = std::ssize(call.input(0)->type()->containedTypes());
+  const auto index = constantInt(call.input(1));
+  return index && *index >= -size && *index < size;
+}
+
 Value* branchResult(const Call& call, size_t branch) {
   return call.node->blocks()[branch]->outputs()[call.resultIndex()];
 }
@@ -67,9 +73,10 @@ bool listsIntegers(const Call& call) {
 
 const RuleRows kScriptRules{
     {{"prim::Constant", "prim::CreateObject", "prim::DictConstruct", "prim::ListConstruct",
-      "prim::TupleConstruct", "prim::TupleIndex", "prim::TupleUnpack", "prim::Uninitialized",
-      "prim::isinstance"},
+      "prim::TupleConstruct", "prim::TupleUnpack", "prim::Uninitialized", "prim::isinstance"},
      {.traits = kStructural | kAnyFirstInput, .safe = always}},
+    {{"prim::TupleIndex"}, {.traits = kStructural | kAnyFirstInput, .safe = indexIsInTuple}},
+    {{"aten::_set_item", "aten::_unwrap_optional"}, {}},
     {{"prim::EnumName", "prim::EnumValue", "prim::Loop", "prim::Print", "prim::RaiseException",
       "prim::Return", "prim::TupleSlice", "aten::warn"},
      {.traits = kStructural}},
@@ -100,16 +107,25 @@ const RuleRows kScriptRules{
 
     {{"aten::dim", "aten::numel", "prim::dtype", "prim::layout"},
      {.traits = kMeasures, .safe = always}},
+    {{"aten::_shape_as_tensor", "aten::element_size", "aten::is_complex", "aten::is_floating_point",
+      "prim::is_mkldnn", "prim::is_nested", "prim::is_quantized", "prim::is_sparse", "prim::shape"},
+     {.traits = kMeasures}},
     {{"aten::size"}, {.traits = kMeasures, .length = lengthOfSizes, .safe = sizeExists}},
     {{"aten::len"}, {.traits = kMeasures | kAnyFirstInput, .safe = hasLength}},
     {{"prim::device", "prim::is_cpu", "prim::is_cuda", "prim::is_meta"},
      {.traits = kMeasures | kAsksDevice, .safe = always}},
-    {{"aten::get_device", "aten::is_pinned"}, {.traits = kAsksDevice}},
-    {{"aten::as_strided", "aten::hash", "aten::is_contiguous", "aten::is_set_to",
-      "aten::storage_offset", "aten::stride", "prim::id"},
+    {{"aten::_autocast_to_full_precision", "aten::_autocast_to_reduced_precision",
+      "aten::get_device", "aten::is_pinned"},
+     {.traits = kAsksDevice}},
+    {{"aten::as_strided", "aten::as_strided_copy", "aten::as_strided_scatter", "aten::hash",
+      "aten::is_contiguous", "aten::is_non_overlapping_and_dense", "aten::is_set_to",
+      "aten::is_strides_like_format", "aten::resize", "aten::resize_as", "aten::set",
+      "aten::slice_inverse", "aten::storage_offset", "aten::stride", "aten::sym_is_contiguous",
+      "aten::sym_storage_offset", "aten::sym_stride", "prim::id"},
      {.traits = kReadsLayout}},
-    {{"aten::get_autocast_dtype", "aten::is_autocast_enabled", "aten::is_autocast_cpu_enabled",
-      "aten::is_grad_enabled", "prim::TimePoint", "prim::grad", "prim::requires_grad"},
+    {{"aten::_get_tracing_state", "aten::get_autocast_dtype", "aten::is_autocast_enabled",
+      "aten::is_autocast_cpu_enabled", "aten::is_grad_enabled", "prim::TimePoint", "prim::grad",
+      "prim::requires_grad"},
      {.traits = kAmbient}},
 };
 

@@ -3,18 +3,11 @@
 
 #include <memory>
 
-#include "passes/ir/graph.h"
+#include "passes/analysis/module_state.h"
 
 namespace recfuse {
 
 using CellId = size_t;
-
-// How to reach something that the module holds. The path of the module itself has no parent.
-struct StatePath {
-  std::shared_ptr<const StatePath> parent;
-  IValue step;  // an attribute name, an index or a key
-  TypePtr type;
-};
 
 struct Abstract {
   enum class Kind : uint8_t {

@@ -3,6 +3,7 @@
 
 #include "passes/rules/effects.h"
 #include "passes/specializer/specializer.h"
+#include "passes/specializer/trial_run.h"
 
 namespace recfuse {
 namespace {

@@ -130,7 +130,9 @@ std::optional<Specializer::Flow> Specializer::tryUnroll(Node* node) {
       values[0].kind == Kind::Runtime ? facts_.settledInt(values[0].value) : values[0].asInt();
   if (!trips) return remarks_.declined(node, "a loop stays: its trip count depends on the request");
   Block* body = node->blocks()[0];
-  const int64_t budget = touchesContainers(body) ? options_.maxNodesPerLoop : kMaxNodesOfPlainLoop;
+  // A loop over a model's features grows with the model.
+  const int64_t budget = touchesContainers(body) ? std::max(options_.maxNodesPerLoop, sourceSize_)
+                                                 : kMaxNodesOfPlainLoop;
   const int64_t emittedBefore = emitted_;
   const size_t knownBefore = path_.size();
   const size_t remarkCount = remarks_.all().size();

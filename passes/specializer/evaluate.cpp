@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "passes/ir/inlining.h"
 #include "passes/specializer/specializer.h"
 
 namespace recfuse {
@@ -11,6 +12,7 @@ Specialized Specializer::run(Graph& source) {
   result_.graph = std::make_shared<Graph>();
   block_ = result_.graph->block();
   source_ = source.return_node();
+  sourceSize_ = std::ssize(allNodes(source.block()));
   for (Value* input : source.inputs())
     result_.graph->addInput()->copyMetadata(input)->setType(plainType(input->type()));
   for (Value* input : source.inputs().slice(1))
@@ -75,7 +77,7 @@ Specializer::Flow Specializer::runCall(Node* node, const Abstracts& inputs) {
     if (!runQueueCall(node, inputs)) emit(node, inputs);
     return Flow::Continues;
   }
-  const std::shared_ptr<Graph> callee = callees_.emplace_back(inlinedCopy(*method->graph()));
+  const std::shared_ptr<Graph> callee = callees_.emplace_back(asTorchRunsIt(*method->graph()));
   for (size_t i = 0; i < inputs.size(); ++i) values_[callee->inputs()[i]] = inputs[i];
   const Flow flow = runBlock(callee->block());
   if (flow == Flow::Continues) bind(node, get(callee->outputs()));

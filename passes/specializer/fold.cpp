@@ -2,58 +2,12 @@
 // with the model, or is marked to stay on the host.
 #include <algorithm>
 
+#include "ops/weights/digest.h"
 #include "passes/analysis/aliases.h"
 #include "passes/rules/effects.h"
 #include "passes/specializer/specializer.h"
 
 namespace recfuse {
-namespace {
-
-// A folded tensor is saved with the model. It may be this large, or as large as those it replaces.
-constexpr size_t kFreeBytes = size_t{64} << 10;
-// Sizes that multiply to more are not even tried.
-constexpr double kMaxFoldedElements = 1 << 26;
-
-size_t bytesIn(const IValue& value, std::unordered_set<const void*>& counted) {
-  if (value.isTensor()) {
-    const at::Tensor& tensor = value.toTensor();
-    if (!tensor.defined()) return 0;
-    if (!tensor.has_storage()) return SIZE_MAX / 4;
-    return counted.insert(storageOf(tensor)).second ? tensor.storage().nbytes() : 0;
-  }
-  size_t bytes = 0;
-  forEachChild(value, [&](const IValue& child) { bytes += bytesIn(child, counted); });
-  return bytes;
-}
-
-bool asksForHugeTensor(Node* node, const jit::Stack& stack) {
-  if (isOp(node, "aten::tensor") || std::ranges::none_of(node->outputs(), isTensor)) return false;
-  return std::ranges::any_of(stack, [&](const IValue& value) {
-    double elements =
-        value.isInt() && !isOp(node, "aten::slice") ? static_cast<double>(value.toInt()) : 1;
-    if (value.isIntList()) {
-      for (const IValue& size : value.toListRef()) elements *= static_cast<double>(size.toInt());
-    }
-    return elements > kMaxFoldedElements;
-  });
-}
-
-}  // namespace
-
-bool Specializer::tryRun(Node* node, jit::Stack& stack) {
-  const jit::Operator* op = node->maybeOperator();
-  if (op == nullptr) return false;
-  const c10::FunctionSchema* schema = node->maybeSchema();
-  if (schema != nullptr && schema->is_vararg()) stack.emplace_back(std::ssize(node->inputs()));
-  try {
-    const c10::NoGradGuard noGradient;
-    op->getOperation(node)(stack);
-    return true;
-  } catch (const std::exception&) {
-    // The node stays, and raises if a request reaches it.
-    return false;
-  }
-}
 
 // With `settle`, the samples may pin run-time ints.
 std::optional<IValue> Specializer::toConstant(const Abstract& given, bool settle,
@@ -115,22 +69,18 @@ bool Specializer::fold(Node* node, const Abstracts& inputs) {
     if (!value) return false;
     stack.push_back(std::move(*value));
   }
+  bool namesHost = std::ranges::any_of(inputs, &Abstract::onHost);
   for (size_t i = 0; makesTensors && i < inputs.size(); ++i) {
     if (!stack[i].isDevice()) continue;
     if (!stack[i].toDevice().is_cpu()) return false;
     onModelDevice = inputs[i].kind == Kind::Runtime;
+    namesHost |= !onModelDevice;
   }
   if (isOp(node, "aten::to") && argument(node, "other") != nullptr)
     onModelDevice = !inputs[1].onHost;
-  if (asksForHugeTensor(node, stack)) return false;
-
-  std::unordered_set<const void*> storages;
-  const size_t bytesBefore = bytesIn(c10::ivalue::Tuple::create(stack), storages);
-  const std::unordered_set<const void*> givenStorages = storages;
-  if (!isOp(node, "aten::pin_memory") && !tryRun(node, stack)) return false;
-  stack.resize(node->outputs().size());
-  if (bytesIn(c10::ivalue::Tuple::create(stack), storages) > std::max(kFreeBytes, bytesBefore))
-    return false;
+  std::unordered_set<const void*> givenStorages;
+  for (const at::Tensor& given : tensorsIn(stack)) givenStorages.insert(storageOf(given));
+  if (!recipes_.run(node, stack, namesHost)) return false;
 
   bool onHost = false;
   if (makesTensors && !onModelDevice) {
@@ -151,10 +101,8 @@ bool Specializer::fold(Node* node, const Abstracts& inputs) {
         stack[i], plainType(node->output(i)->type()), [&](const IValue& leaf, const TypePtr&) {
           Abstract result = Abstract::of(leaf);
           result.onHost = onHost && leaf.isTensor();
-          if (leaf.isTensor() && !givenStorages.contains(storageOf(leaf.toTensor()))) {
-            result_.foldedBy.try_emplace(storageOf(leaf.toTensor()), node);
-          }
-          if (leaf.isTensor()) foldedTensors_.push_back(leaf);
+          if (leaf.isTensor() && !givenStorages.contains(storageOf(leaf.toTensor())))
+            result_.foldedBy[storageOf(leaf.toTensor())].push_back(node);
           return result;
         }));
   }

@@ -5,13 +5,14 @@
 //   control_flow.cpp  branches and loops;  merge.cpp  what two branches leave behind
 //   containers.cpp    lists, dicts and objects;  state.cpp  the module's attributes
 //   arguments.cpp     the objects of the request
-//   fold.cpp          running an op now;  emit.cpp  leaving it for the request
+//   fold.cpp          running an op now;  recipes.cpp  remembering how;  emit.cpp  leaving it
 #pragma once
 
 #include "passes/analysis/facts.h"
 #include "passes/analysis/module_state.h"
 #include "passes/ir/remarks.h"
 #include "passes/specializer/heap.h"
+#include "passes/specializer/recipes.h"
 
 namespace recfuse {
 
@@ -30,16 +31,17 @@ struct OverBudget : std::exception {};
 
 struct Specialized {
   std::shared_ptr<Graph> graph;
-  // What was taken for granted, for the caller to check against the new graph: the node that each
+  // What was taken for granted, for the caller to check against the new graph: the nodes that each
   // folded tensor came from, by its storage, and the module's containers that the graph hands on.
-  std::unordered_map<const void*, const Node*> foldedBy;
+  std::unordered_map<const void*, std::vector<const Node*>> foldedBy;
   std::vector<IValue> exposedState;
 };
 
 class Specializer {
  public:
-  Specializer(ModuleState& state, Facts& facts, Remarks& remarks, const SpecializerOptions& options)
-      : state_(state), facts_(facts), remarks_(remarks), options_(options) {}
+  Specializer(ModuleState& state, Recipes& recipes, Facts& facts, Remarks& remarks,
+              const SpecializerOptions& options)
+      : state_(state), recipes_(recipes), facts_(facts), remarks_(remarks), options_(options) {}
 
   // `source` is an inlined method of the module.
   Specialized run(Graph& source);
@@ -110,7 +112,6 @@ class Specializer {
   bool foldDeviceQuery(Node* node, const Abstracts& inputs);
   bool foldIdentity(Node* node);
   std::optional<IValue> toConstant(const Abstract& value, bool settle, bool& onModelDevice);
-  static bool tryRun(Node* node, jit::Stack& stack);
 
   // emit.cpp
   bool looksUpInLargeContainer(const Node* node, const Abstract& container);
@@ -127,6 +128,7 @@ class Specializer {
   Value* constant(const Abstract& value);
 
   ModuleState& state_;
+  Recipes& recipes_;
   Facts& facts_;
   Remarks& remarks_;
   const SpecializerOptions& options_;
@@ -140,7 +142,7 @@ class Specializer {
   std::unordered_map<std::string, Value*> constants_;
   std::unordered_map<const void*, Cell> stateContents_;
   std::vector<std::shared_ptr<Graph>> callees_;
-  std::vector<IValue> foldedTensors_;  // kept alive, so that no address is used twice
+  int64_t sourceSize_ = 0;
   int64_t steps_ = 0;
   int64_t emitted_ = 0;
   int nesting_ = 0;

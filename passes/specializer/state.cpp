@@ -10,13 +10,6 @@ Path extend(const Path& parent, IValue step, const TypePtr& type) {
   return std::make_shared<StatePath>(StatePath{parent, std::move(step), plainType(type)});
 }
 
-std::string describe(const StatePath& path) {
-  if (path.parent == nullptr) return "";
-  const std::string before = describe(*path.parent);
-  return (before.empty() ? "" : before + ".") +
-         (path.step.isString() ? path.step.toStringRef() : c10::str(path.step));
-}
-
 bool isTensorQueue(const IValue& object) {
   return object.toObjectRef().type()->name() ==
          c10::QualifiedName("__torch__.torch.classes.fbgemm.TensorQueue");
@@ -44,9 +37,10 @@ Abstract Specializer::fromState(const IValue& value, Path path) {
           "the result runs on either device.",
           tensor.device().str()));
     }
-    if (tensor.defined() && (tensor.is_meta() || !tensor.has_storage())) state_.distrust(value);
+    if (tensor.defined() && (tensor.is_meta() || !tensor.has_storage() || tensor.is_nested()))
+      state_.distrust(value);
     if (state_.trusts(value)) {
-      state_.setName(tensor, describe(*path));
+      state_.setPath(tensor, std::move(path));
       return Abstract::of(value);
     }
   } else if (!value.isList() && !value.isGenericDict() && !value.isObject()) {
@@ -72,10 +66,11 @@ Abstract Specializer::fromConstant(Node* node) {
 
 Abstract Specializer::stateAttribute(const Abstract& object, const std::string& name) {
   const auto& type = object.type->expectRef<c10::ClassType>();
-  const Path path = extend(object.path, name, type.getAttribute(name));
+  const size_t slot = type.getAttributeSlot(name);
+  const Path path = extend(object.path, name, type.getAttribute(slot));
   if (state_.isReassigned(object.constant, name)) return Abstract::runtime(readState(*path));
-  if (name == "training" && type.is_module()) return Abstract::of(false);
-  return fromState(object.constant.toObjectRef().getAttr(name), path);
+  state_.noteRead(object.constant, slot);
+  return fromState(object.constant.toObjectRef().getSlot(slot), path);
 }
 
 const Cell& Specializer::stateContents(const Abstract& container) {

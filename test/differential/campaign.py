@@ -16,7 +16,7 @@ import fbgemm_gpu  # noqa: F401
 import torch
 
 import recfuse
-from differential.host import compile_program, make_request, odd_requests, source_of
+from differential.host import compile_program, draw_updates, make_request, odd_requests, source_of
 from differential.programs import Program
 from support.answers import assert_equal, assert_same_outcome, run
 
@@ -38,15 +38,50 @@ def saved(module):
     return buffer.getvalue()
 
 
-def compare(model, requests, expected):
-    """Also checks that no later request disturbs an earlier result."""
-    outcomes = []
-    for request, wanted in zip(requests, expected, strict=True):
-        outcome = run(model, request)
+def loaded(file):
+    return torch.jit.load(io.BytesIO(file))
+
+
+def plainly(module):
+    """With only what torch's executor does before its first run. The rest would just take time."""
+    torch._C._jit_pass_inline(module.graph)
+    torch._C._jit_pass_constant_propagation_immutable_types(module.graph)
+    torch._C._jit_pass_autocast(module.graph)
+    torch._C._jit_pass_dce_graph(module.graph)
+
+    def call(*arguments):
+        with torch.jit.optimized_execution(False):
+            return module(*arguments)
+
+    return call
+
+
+def errors_in(served):
+    return [outcome.error is not None for outcome in served[0]]
+
+
+def serve(module, engine, requests, updates):
+    """Copies of the outcomes, and the results themselves as they are after the last request."""
+    outcomes, results = [], []
+    for request, update in zip(requests, updates, strict=False):
+        update(module)
+        torch.manual_seed(len(outcomes))
+        outcome = run(engine, request)
+        outcomes.append(deepcopy(outcome))
+        results.append(outcome.result)
+    return outcomes, results
+
+
+def assert_served_alike(actual, expected):
+    for outcome, wanted in zip(actual[0], expected[0], strict=True):
         assert_same_outcome(outcome, wanted)
-        outcomes.append((outcome.result, wanted.result))
-    for result, wanted in outcomes:
-        assert_equal(result, wanted)
+    # No later request may disturb an earlier result.
+    assert_equal(actual[1], expected[1])
+
+
+def static_model(module, planner):
+    static = torch.classes.recfuse_testing.StaticModel(module._c, *planner)
+    return lambda *arguments: static.run(arguments)
 
 
 def compare_writes(original, module, requests):
@@ -64,38 +99,51 @@ def check(body, seed):
     """Returns the passes that fired, and how many requests raised. Asserts the same answers."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    original = compile_program(body)
     sizes = [make_request(batch) for batch in (2, 23, 1)]
     requests = sizes + odd_requests(rng, body)
     samples = [make_request(batch) for batch in rng.choice([(), (3,), (3, 4), (4, 1)])]
-    options = {"stock_ops": seed % 10 == 9, "passes": (), "skip": ()}
+    options = {"stock_ops": seed % 10 == 9 and "autocast" not in body, "passes": (), "skip": ()}
+    updates = [lambda module: None] * len(requests)
+    if seed % 3 == 0:
+        updates = draw_updates(rng, len(requests), options["stock_ops"])
+    original = compile_program(body, updates)
     module, report = recfuse._rewrite._rewrite(original, samples, **options)
-    file = saved(module)
-
-    def load():
-        return torch.jit.load(io.BytesIO(file))
-
-    # Each engine must start from the saved state, if the program changes it.
-    has_state = any(f"self.{name}" in body for name in ("history", "counter", "warning"))
-    fresh = load if has_state else functools.cache(load)
-
-    # torch's default executor drops dead code, and its errors, before its first run. Its other
-    # optimizations only take time here.
-    torch._C._jit_pass_inline(original.graph)
-    torch._C._jit_pass_constant_propagation_immutable_types(original.graph)
-    torch._C._jit_pass_dce_graph(original.graph)
+    file, original_file = saved(module), saved(original)
     if "given" in body or '"] = ' in body:
-        compare_writes(original, load(), requests)
-    with torch.jit.optimized_execution(False):
-        expected = [deepcopy(run(original, request)) for request in requests]
-    # Without an op of ours, Static Runtime cannot call the counter.
-    for planner in [] if "prim::CallMethod" in report["after"] else PLANNERS:
-        static = torch.classes.recfuse_testing.StaticModel(fresh()._c, *planner)
-        compare(lambda *arguments, static=static: static.run(arguments), sizes, expected[:3])
-    compare(recfuse.Predictor(fresh()), requests, expected)
-    compare(fresh(), requests, expected)
+        compare_writes(original, loaded(file), requests)
+
+    def expect(count):
+        return serve(module := loaded(original_file), plainly(module), requests[:count], updates)
+
+    def compare(make_engine, expected):
+        module = loaded(file)
+        actual = serve(module, make_engine(module), requests[: len(expected[0])], updates)
+        assert_served_alike(actual, expected)
+
+    @functools.cache
+    def optimizer_drops_errors():
+        """torch drops some unused values with their errors, in a general path as in the original."""
+        optimized = serve(module := loaded(original_file), module, requests, updates)
+        return errors_in(optimized) != errors_in(expected)
+
+    expected = expect(len(requests))
+    engines = [(recfuse.Predictor, expected), (lambda module: module, expected)]
+    # Static Runtime refuses `with` blocks, and without an op of ours, cannot call the counter.
+    if "autocast" not in body and not (options["stock_ops"] and "self.counter" in body):
+        first_three = expect(3)
+        engines += [
+            (functools.partial(static_model, planner=each), first_three) for each in PLANNERS
+        ]
+    for make_engine, wanted in engines:
+        try:
+            compare(make_engine, wanted)
+        except AssertionError:
+            if not optimizer_drops_errors():
+                raise
+            with torch.jit.optimized_execution(False):
+                compare(make_engine, wanted)
     fired = {remark["pass"] for remark in report["remarks"] if remark["applied"]}
-    return fired, sum(outcome.error is not None for outcome in expected), len(requests)
+    return fired, sum(errors_in(expected)), len(requests)
 
 
 def check_or_describe(seed):

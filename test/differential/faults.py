@@ -30,7 +30,7 @@ FAULTS = [
     ),
     Fault("passes/specializer/merge.cpp", "pairingHolds_ = false;", "pairingHolds_ = true;"),
     Fault("passes/specializer/arguments.cpp", "setField(real, slot, item);", ""),
-    Fault("passes/pipeline.cpp", "state.distrust(*tensor);", "(void)0;"),
+    Fault("passes/pipeline.cpp", "state.noteWrite(*tensor);", "(void)0;"),
     Fault("passes/cleanup/remove_dead_code.cpp", "facts.cannotRaise(node)", "(&facts != nullptr)"),
     Fault(
         "passes/cleanup/merge_duplicates.cpp",
@@ -88,6 +88,22 @@ FAULTS = [
         "true",
     ),
     Fault("passes/fusions/request/wrap_method_calls.cpp", "    rewriter.retire(call);", ""),
+    # Following the weights: a write, a write through an alias, a new tensor, a step, an integer.
+    Fault("ops/weights/module_watch.cpp", "current_version() == *version_", "enabled()"),
+    Fault(
+        "passes/module/follow_weights.cpp",
+        "if (place.read && entry == source) continue;",
+        "continue;",
+    ),
+    Fault("ops/weights/module_watch.cpp", "addressOf(now[slot.index]) == slot.value", "true"),
+    Fault(
+        "ops/weights/weight_steps.cpp",
+        "changed[*result.entry] = stale;",
+        "changed[*result.entry] = false;",
+    ),
+    Fault(
+        "ops/weights/weights_snapshot.cpp", "digestOfElements(entries_[entry]) != digest", "false"
+    ),
     # The guard: presence, text, dtype, sizes, and its twin in stock ops.
     Fault(
         "ops/request/request_probe.cpp",

@@ -1,5 +1,6 @@
 """The module that generated programs live in, and the requests that they take."""
 
+import copy
 import random
 import textwrap
 from typing import Dict, List, Optional  # noqa: F401, UP035 - the programs' annotations
@@ -15,6 +16,30 @@ ROWS = 10
 PARAMETERS = "r: Dict[str, Tensor], n: int, keys: List[List[str]], given: Box"
 
 
+class Moody(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("lessons", torch.zeros(1))
+
+    def forward(self, x):
+        if self.training:
+            self.lessons.add_(1)
+        return nn.functional.dropout(x.float(), 0.5, self.training) + self.lessons
+
+
+MOODY = torch.jit.script(Moody())
+
+
+@torch.jit.script
+def summed(x):
+    return x.sum(0)
+
+
+@torch.jit.script
+def negated(x):
+    return x.neg_()
+
+
 class Host(nn.Module):
     def __init__(self):
         super().__init__()
@@ -22,6 +47,11 @@ class Host(nn.Module):
         self.table4 = torch.randn(ROWS, 4, generator=generator)
         self.table3 = torch.randn(ROWS, 3, generator=generator).half()
         self.order = torch.tensor([2, 0, 2, 1], dtype=torch.int32)
+        self.items = torch.randn(5, 4, generator=generator)
+        self.some_items = self.items[1:3]
+        self.scale = 2.0
+        self.resting = copy.deepcopy(MOODY).eval()
+        self.learning = copy.deepcopy(MOODY)
         self.total = torch.zeros(4)
         self.head = self.total[:2]
         self.kept = torch.zeros(1)
@@ -44,10 +74,50 @@ def source_of(body):
     return f"def forward(self, {PARAMETERS}) -> List[Tensor]:\n{textwrap.indent(body, '  ')}"
 
 
-def compile_program(body):
+def compile_program(body, updates=()):
     module = without_methods(Host().eval())
+    module.learning.train()
     module.define(source_of(body))
+    if call_put in updates:
+        module.define("def put(self):\n  self.table4[0].add_(1)\n  self.items.data.neg_()\n")
     return module
+
+
+def call_put(module):
+    module.put()
+
+
+def write_unseen(module):
+    module.items.data.add_(1)
+    if hasattr(module, "recfuse_refresh"):
+        module.recfuse_refresh()
+
+
+def draw_updates(rng: random.Random, count, stock_ops):
+    """What the host does to the module before each request."""
+    in_place = [
+        lambda module: None,
+        lambda module: module.items.mul_(-1.5),
+        lambda module: module.some_items.add_(1),
+        lambda module: module.table4[2].fill_(3),
+        lambda module: module.rows.bitwise_xor_(1),
+        call_put,
+        write_unseen,
+    ]
+    # A StaticModule has attributes of its own, and serves the first three requests.
+    others = [
+        lambda module: setattr(module, "items", module.items + 1),
+        lambda module: setattr(module, "table3", module.table3.flip(0)),
+        lambda module: module.order.copy_(module.order.roll(1)),
+        lambda module: module.kept_rows.copy_(module.kept_rows.roll(1)),
+    ]
+    if not stock_ops:
+        others += [
+            lambda module: setattr(module, "scale", module.scale + 1),
+            lambda module: setattr(module, "items", module.items.double()),
+            lambda module: module.resting.train(),
+        ]
+    return [rng.choice(in_place if i < 3 else in_place + others) for i in range(count)]
 
 
 def make_request(batch, floats=torch.float32, ints=torch.int32):

@@ -94,6 +94,10 @@ class Program(Patterns):
             self.repeat,
             self.measure,
             self.discard,
+            self.weights,
+            self.weights,
+            self.write_through_alias,
+            self.pick(self.autocast, self.modes, self.fork),
         ]
         control = (
             [self.branch, self.branch, self.loop, self.loop, self.leave, self.profile]
@@ -137,6 +141,54 @@ class Program(Patterns):
             )
         )
         self.write("out.append(self.head + self.kept.sum() + self.calls + len(self.history))")
+
+    def of_weights(self):
+        """Four numbers that depend on no request."""
+        return self.pick(
+            "self.items[0]",
+            "self.items.abs().sum(0)",
+            "(self.items * self.scale).t()[:, 1]",
+            "self.some_items.contiguous()[1] * 3",
+            "torch.cat([self.items, self.table4]).cumsum(0)[-1]",
+            "self.items[self.order.long()].sum(0)",
+            "self.table4[1] * float(self.items[1, 0])",
+            "self.table4[int(self.order[0])] + self.items.size(0)",
+            "self.items[self.items[:, 0] > 0].sum(0)",
+        )
+
+    def weights(self):
+        self.offer(f'r["b"] * {self.let(self.of_weights())}', 4)
+
+    def write_through_alias(self):
+        before = self.let(self.of_weights())
+        alias = self.pick(
+            "self.items.view(-1)",
+            "self.items.data",
+            "self.some_items",
+            "torch.atleast_2d(self.items)",
+            "self.items.type_as(self.table4)",
+            "torch.empty([0]).set_(self.table4)",
+            "[self.items, self.table4][n % 2]",
+            before,
+        )
+        self.write(self.pick(f"{alias}.neg_()", f"{alias}.neg_()", "self.kept = self.items[0]"))
+        self.write(f"out.append({before} + {self.of_weights()})")
+
+    def autocast(self):
+        with self.block('with torch.autocast("cpu", dtype=torch.bfloat16):'):
+            rows = self.pick("self.items", 'r["b"].float()')
+            self.write(f"out.append(torch.mm({rows}, self.items.t()))")
+        self.write(f"out.append(torch.mm({rows}, self.items.t()))")
+
+    def modes(self):
+        name, width = self.matrix()
+        self.offer(f"self.{self.pick('resting', 'learning')}({name})", width)
+
+    def fork(self):
+        subject = self.pick(self.matrix()[0], "self.items", "self.items * 2")
+        call = f"torch.jit.fork({self.pick('summed', 'negated')}, {subject})"
+        self.write(f"out.append(torch.jit.wait({call}) + 1)")
+        self.weights()
 
     def count_calls(self):
         self.write(f"out.append(torch.tensor([self.counter.{self.pick('increment', 'get')}()]))")

@@ -105,6 +105,26 @@ def test_odd_numbers(output):
     assert_kernel_gives_the_same_bits(Lookup(tables), requests)
 
 
+def test_nan_as_bfloat16_is_what_fbgemm_makes_of_it():
+    tables = quantized_tables([(8, FP16), (8, INT8)], output_dtype=BF16)
+    for values, header in tables.split_embedding_weights():
+        (values if header is None else header).view(torch.half)[::2, 0] = float("nan")
+    assert_fused(rewrite(Lookup(tables), [request(2, 40)]))
+
+
+def test_no_offsets_at_all_give_no_rows():
+    class RefusesEmpty(Lookup):
+        def forward(self, ids: Tensor, offsets: Tensor):
+            pooled = self.tables(ids, offsets)
+            if pooled.size(0) == 0:
+                raise ValueError("an empty batch")
+            return pooled
+
+    tables = quantized_tables([(8, INT8), (8, INT8)], bounds_check_mode=BoundsCheckMode.NONE)
+    nothing = torch.zeros(0, dtype=torch.int32)
+    assert rewrite(RefusesEmpty(tables), [request(2, 3)[:2]], [(nothing, nothing)]).raised == 1
+
+
 @pytest.mark.parametrize(
     "pooling", [PoolingMode.MEAN, PoolingMode.NONE], ids=lambda each: each.name
 )
@@ -316,7 +336,7 @@ def test_tables_are_read_in_place_and_other_paths_keep_fbgemm():
     model = torch.jit.script(Lookup(quantized_tables([(8, INT8)])).eval())
     sample = request(1, 4)
     module = recfuse.optimize(model, [sample])
-    assert str(module.graph).count("fbgemm::int_nbit_split") == 2  # for a GPU, and for any request
+    assert str(module.inlined_graph).count("fbgemm::int_nbit_split") == 2  # a GPU, any request
     model.tables.weights_host.copy_(quantized_tables([(8, INT8)]).weights_host)
     assert_same_outcome(run(module, sample), run(model, sample))
 

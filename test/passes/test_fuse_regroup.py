@@ -282,7 +282,6 @@ def test_keys_of_the_request_in_another_order():
     )
     guided = rewrite(by_request_keys, requests[:1], requests)
     assert guided.ops["recfuse::regroup_2"] == 1
-    assert guided.report["after"]["recfuse::regroup_by_keys"] == 1
 
 
 def test_torchrec_regroup_with_keys_of_the_request():

@@ -102,12 +102,8 @@ def test_float_models(architecture, kind):
 def test_quantized_models(architecture, kind, dtype):
     model = Served(ARCHITECTURES[architecture](collection(kind)), kind == "weighted")
     result = check(export(quantize_inference_model(model, quantization_dtype=dtype), *request(2)))
-    assert (
-        result.ops[
-            "recfuse::permute_jagged_4" if kind == "weighted" else "recfuse::permute_jagged_3"
-        ]
-        == 1
-    )
+    assert any(op.startswith("recfuse::quantized_lookup") for op in result.ops)
+    assert not [op for op in result.ops if op.startswith("fbgemm::")]
 
 
 def test_scripted_without_fx():

@@ -7,6 +7,7 @@
 
 #include <fstream>
 #include <future>
+#include <thread>
 
 #include "runtime/recfuse.h"
 
@@ -104,6 +105,47 @@ TEST(OutVariants, RefuseATensorOffTheCpu) {
   } catch (const c10::Error& error) {
     EXPECT_PRED_FORMAT2(testing::IsSubstring, "Static Runtime plans CPU memory only", error.msg());
   }
+}
+
+// In version v every weight is v, so an answer of one version is the same throughout.
+TEST(Predictor, EachRequestSeesOneVersionOfTheWeights) {
+  constexpr int kThreads = 8;
+  constexpr int kUpdates = 1000;
+  torch::jit::Module module("Scorer");
+  module.register_attribute("training", c10::BoolType::get(), false);
+  module.register_buffer("table", at::ones({kRows, 8}));
+  module.register_buffer("items", at::ones({kRows, 8}));
+  module.define(R"(
+    def forward(self, ids: Tensor):
+      user = torch.embedding_bag(self.table, ids, torch.arange(len(ids)))[0]
+      return torch.cat([user, self.items.neg().index_select(0, ids).neg()], 1)
+  )");
+  Predictor predictor(module);
+  ASSERT_FALSE(predictor.report().fastPath.contains("aten::embedding_bag"));
+  ASSERT_EQ(predictor.report().fastPath.at("aten::neg"), 1);
+
+  const at::Tensor ids = at::arange(kRows);
+  std::atomic<int> version = 1;
+  std::atomic<int64_t> answers = 0;
+  std::atomic<int64_t> wrong = 0;
+  const auto client = [&] {
+    at::init_num_threads();
+    for (int before = 1; (before = version) <= kUpdates; ++answers) {
+      const at::Tensor answer = predictor({ids}).toTensor();
+      const auto seen = answer.max().item<int>();
+      wrong += answer.min().item<int>() != seen || seen < before ? 1 : 0;
+    }
+  };
+  std::vector<std::future<void>> clients(kThreads);
+  for (auto& each : clients) each = std::async(std::launch::async, client);
+  for (; version <= kUpdates; ++version) {
+    const at::Tensor next = at::full({kRows, 8}, version + 1.0);
+    predictor.update({{"table", next}, {"items", next, ids.flip(0)}});
+    for (const int64_t served = answers; answers == served;) std::this_thread::yield();
+  }
+  for (auto& each : clients) each.get();
+  EXPECT_EQ(wrong, 0);
+  EXPECT_GE(answers, kUpdates);
 }
 
 // RECFUSE_LOAD_REQUESTS sets the number of right answers.

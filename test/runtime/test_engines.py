@@ -1,6 +1,7 @@
 """Predictor's default must give the interpreter's answers, whatever Static Runtime's kernels do."""
 
 import itertools
+import random
 import re
 from pathlib import Path
 
@@ -11,31 +12,84 @@ import recfuse
 from support.answers import assert_same_outcome, run
 from support.rewriting import without_methods
 
-VETTED = [
-    "[x, y][len(x) % 2] + y",
-    "x - y + 1.5",
-    "x * y * x.numel()",
-    "x.relu(), x.sigmoid(), x.tanh(), x.clamp(0.5, None)",
-    "torch.cat([x, y], 1), torch.cat([y, x])",
-    "x.sum(1), y.sum(), x.softmax(1, dtype=torch.float64)",
-    "x.mean(1)",
-    "torch.ops.aten.linear(x, y, y[:, 0])",
-    "x @ y.transpose(0, 1), torch.mm(x, y.permute(1, 0))",
-    "torch.addmm(x[:, :1], x, y.t())",
-    "torch.bmm(x.unsqueeze(1), y.unsqueeze(2)).squeeze(1)",
-    "x.to(y.dtype), x.to(torch.float16, copy=True), y.clone()",
-    "x.reshape(-1), y.flatten(), x.view(x.size(0), 3, 1)",
-    "x.narrow(1, 1, 2), x.narrow(1, -2, x.dim()), y.split([1, 2], 1)",
-    "x[y > 0]",
+SOURCE = (Path(__file__).parents[2] / "runtime/vetted_kernels.cpp").read_text()
+VETTED = re.findall(r'"(aten::[\w.]+)"', SOURCE.split("kVettedKernels{")[1].split("}")[0])
+UNVETTED = [
+    "torch.stack([x, y], 1)",
+    "x / y",
+    "x.argmin(1)",
+    "x.diff(1, 0)",
+    "x.narrow(-1, -2, 2)",
+    "x.clamp(y, y + 1)",
 ]
-UNVETTED = ["torch.stack([x, y], 1)", "x / y", "x.argmin(1)", "x.diff(1, 0)", "x.narrow(-1, -2, 2)"]
-DTYPES = [torch.float32, torch.float16, torch.float64, torch.int64]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool]
+# Arguments, by the parameter's name or else its type. x and y are matrices of 3 columns.
+CHOICES = {
+    "self": ["x"],
+    "input": ["x"],
+    "mat1": ["x"],
+    "mat2": ["y.t()"],
+    "weight": ["y"],
+    "dtype": ["torch.float64", "torch.int32"],
+    "memory_format": ["None"],
+    "alpha": ["1", "2"],
+    "beta": ["1", "0"],
+    "shape": ["[-1]", "[len(x), 3, 1]"],
+    "size": ["[-1]", "[len(x), 3, 1]"],
+    "split_size": ["2", "[1, 2]"],
+    "Tensor": ["y", "y.t()", "y.sum()"],
+    "Optional[Tensor]": ["None", "y[:, 0]"],
+    "List[Tensor]": ["[x, y]", "[y]"],
+    "List[Optional[Tensor]]": ["[y > 0]", "[None, y.sum(0) > 0]"],
+    "number": ["2", "0.7"],
+    "Optional[number]": ["None", "0.5", "1"],
+    "int": ["1", "0", "-2"],
+    "Optional[int]": ["None", "1"],
+    "List[int]": ["[1, 0]", "[1, 2]"],
+    "Optional[List[int]]": ["[1]", "[0, 1]", "None"],
+    "bool": ["False", "True"],
+    "Device": ['torch.device("cpu")'],
+    "Optional[Device]": ['torch.device("cpu")'],
+}
+OTHER_SHAPES = {
+    "aten::addmm": {"self": ["x[:, :1]", "y.sum(1)"]},
+    "aten::bmm": {"self": ["x.unsqueeze(1)"], "mat2": ["y.unsqueeze(2)"]},
+    "aten::index.Tensor_hacked_twin": {"indices": ["[y > 0]"]},
+}
+CALLS_PER_KERNEL = 4
 
 
 def compiled(expression):
     model = without_methods(torch.nn.Module().eval())
     model.define(f"def forward(self, x: Tensor, y: Tensor):\n  return {expression}\n")
     return model
+
+
+def overloads_in(model):
+    schemas = (node.schema() for node in model.graph.nodes())
+    return {schema.split("(")[0] for schema in schemas}
+
+
+def models_of(overload):
+    """Calls of just that overload, drawn from all that its schema allows, and that can succeed."""
+    name, _, variant = overload.partition(".")
+    schemas = torch._C._jit_get_schemas_for_operator(name)
+    schema = next(each for each in schemas if each.overload_name == variant)
+    known = CHOICES | OTHER_SHAPES.get(overload, {})
+    choices = []
+    for each in schema.arguments:
+        options = known.get(each.name) or known[str(each.type)]
+        options = options + ["None"] * (each.name == "dtype" and "Optional" in str(each.type))
+        choices.append([f"{each.name}=" * each.kwarg_only + option for option in options])
+    calls = list(itertools.product(*choices))
+    random.Random(0).shuffle(calls)
+    for arguments in calls:
+        try:
+            model = compiled(f"torch.ops.{name.replace('::', '.')}({', '.join(arguments)})")
+        except RuntimeError:
+            continue
+        if overload in overloads_in(model) and not run(model, (torch.ones(2, 3),) * 2).error:
+            yield model
 
 
 def awkward_matrices(dtype):
@@ -52,27 +106,32 @@ def awkward_matrices(dtype):
         wide(0)[:, :3],
         odd.to(dtype),
         wide(7)[:, :3],
+        wide(1)[:, :3].expand(4, 3),
         plain,
     ]
 
 
-@pytest.mark.parametrize("expression", VETTED + UNVETTED)
-def test_same_answers_on_awkward_tensors(expression):
-    model = compiled(expression)
-    predictor = recfuse.Predictor(model, rewrite=False)
-    assert (predictor.engine == "Static Runtime") == (expression in VETTED), predictor.engine
+def assert_same_answers_on_awkward_tensors(predictor, model):
     for dtypes in itertools.product(DTYPES, DTYPES):
         for request in zip(*map(awkward_matrices, dtypes), strict=True):
             with torch.jit.optimized_execution(False):
                 assert_same_outcome(run(predictor, request), run(model, request))
 
 
-def test_each_vetted_kernel_is_tried():
-    source = (Path(__file__).parents[2] / "runtime/engine_choice.cpp").read_text()
-    vetted = set(re.findall(r"aten::\w+", source.split("kVettedKernels{")[1].split("}")[0]))
-    tried = {node.kind() for each in VETTED for node in compiled(each).inlined_graph.nodes()}
-    assert vetted
-    assert vetted <= tried
+@pytest.mark.parametrize("overload", VETTED)
+def test_vetted_kernel(overload):
+    served = ((recfuse.Predictor(model, rewrite=False), model) for model in models_of(overload))
+    planned = (each for each in served if each[0].engine == "Static Runtime")
+    tried = list(itertools.islice(planned, CALLS_PER_KERNEL))
+    assert tried
+    for predictor, model in tried:
+        assert_same_answers_on_awkward_tensors(predictor, model)
+
+
+@pytest.mark.parametrize("expression", UNVETTED)
+def test_other_kernel_is_avoided(expression):
+    predictor = recfuse.Predictor(compiled(expression), rewrite=False)
+    assert "is not known to give the same answers" in predictor.engine
 
 
 @torch.jit.interface

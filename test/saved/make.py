@@ -29,6 +29,7 @@ PROGRAMS = {
   layout = torch.tensor([3]).int(), torch.tensor([0]), torch.tensor([2]).to(torch.uint8), torch.tensor([0, 4]).int()
   lookup = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
   return [lookup(self.rows, self.rows, *layout, 4, 0, 0, 4, 0, 0, r["ids"], offsets, 0, None)]""",
+    "current_weights": 'return [r["x"][:, :2] @ (self.table * 0.5).sum([0], True).t() + int(self.order[0])]',
     "call_method": 'return [r["x"] + self.counter.increment()]',
 }
 

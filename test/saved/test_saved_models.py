@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.answers import assert_equal
+from support.answers import assert_equal, ops_run_by
 
 MODELS = sorted(path for path in Path(__file__).parent.glob("v*/*.pt") if path.stem != "expected")
 
@@ -21,7 +21,16 @@ def test_saved_model(path):
 def test_every_op_is_covered():
     graphs = "".join(str(torch.jit.load(path).graph) for path in MODELS)
     names = {schema.name.rstrip("_0123456789") for schema in torch._C._jit_get_all_schemas()}
-    helpers = {"recfuse::regroup_plan", "recfuse::simd"}
+    helpers = {"recfuse::forget_weights", "recfuse::regroup_plan", "recfuse::simd"}
     assert [
         name for name in names - helpers if name.startswith("recfuse::") and name not in graphs
     ] == []
+
+
+def test_saved_model_follows_its_weights():
+    path = Path(__file__).with_name("v2") / "current_weights.pt"
+    expected, module = torch.load(path.with_name("expected.pt")), torch.jit.load(path)
+    assert "aten::sum" not in ops_run_by(module, expected["request"])
+    module.table.data.zero_()
+    module.recfuse_refresh()
+    assert_equal(module(expected["request"]), [torch.ones(2, 1)])

@@ -54,3 +54,11 @@ def assert_same_outcome(actual, expected, exact=True):
     assert (actual.error is None) == (expected.error is None), actual.error or expected.error
     assert_equal(actual.result, expected.result, exact)
     assert_equal(actual.arguments, expected.arguments)
+
+
+def ops_run_by(model, *request):
+    """The names of the ops in a call, once an earlier call has done what is done only once."""
+    model(*request)
+    with torch.autograd.profiler.profile() as profile:
+        model(*request)
+    return {each.name for each in profile.function_events}

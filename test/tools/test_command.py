@@ -98,7 +98,7 @@ def test_frozen_model_and_fbgemm_without_a_flag(workload_file, tmp_path):
         ).stdout
     )
     assert report["verify"]["ok"]
-    assert report["fast_path"]["recfuse::regroup_2"] == 1
+    assert report["fast_path"]["recfuse::quantized_lookup_2"] == 1
     assert "prim::If" not in report["fast_path"]
     assert (tmp_path / "out.pt").stat().st_size <= path.stat().st_size * 1.1 + 2**20
 

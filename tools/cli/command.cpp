@@ -46,6 +46,10 @@ void Command::addRewriteOptions() {
       ->delimiter(',')
       ->type_name("A,B")
       ->allow_extra_args(false);
+  app_.add_option("--preserve", rewrite_.preserve, "Attributes that the server will set")
+      ->delimiter(',')
+      ->type_name("A,B.C")
+      ->allow_extra_args(false);
   app_.footer(fmt::format("Passes, in order:\n  {}", fmt::join(passNames(), "\n  ")));
 }
 

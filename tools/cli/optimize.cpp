@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "passes/module/state_copier.h"
 #include "tools/cli/command.h"
 #include "tools/inspect/verify.h"
 
@@ -31,9 +32,10 @@ class OptimizeCommand final : public Command {
       const ModelFile reloaded = loadModel(draft, device());
       if (options.samples.empty()) return;
       showProgress("verifying");
-      result["verify"] = compareOutcomes(runAll(original.module, options.samples, device()),
-                                         runAll(reloaded.module, options.samples, device()),
-                                         /*exact=*/false);
+      result["verify"] =
+          compareOutcomes(runAll(inEvalMode(original.module), options.samples, device()),
+                          runAll(inEvalMode(reloaded.module), options.samples, device()),
+                          /*exact=*/false);
       if (result["verify"]["ok"] != true) throw Mismatch();
     };
     showProgress("saving");

@@ -4,10 +4,13 @@
 #include <ATen/ops/isclose.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/jit/python/update_graph_executor_opt.h>
-#include <torch/csrc/jit/runtime/graph_executor.h>
+#include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/runtime/interpreter.h>
+#include <torch/csrc/jit/runtime/jit_exception.h>
 #include <torch/custom_class.h>
 
+#include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
 #include "runtime/model_file.h"
 #include "runtime/requests.h"
@@ -90,7 +93,58 @@ class Comparison {
   double largestRounding_ = 0;
 };
 
-Outcome runOnce(jit::Module& module, const Request& request, c10::Device device) {
+// Runs forward as torch's executor would, but for the optimizations that take minutes on a large
+// model and are not what is being checked.
+class Forward {
+ public:
+  explicit Forward(const jit::Module& module) : module_(module), code_(compile(false)) {}
+
+  IValue run(const Request& request) {
+    try {
+      return runWith(code_, request);
+    } catch (const jit::JITException& error) {
+      if (std::string_view(error.what()).find(kNeedsGeneralPath) == std::string_view::npos) throw;
+    }
+    code_ = compile(true);
+    return runWith(code_, request);
+  }
+
+ private:
+  static constexpr const char* kNeedsGeneralPath = "recfuse: the request needs the general path";
+
+  // A general path is as long as the original, so it waits until a request misses the guard.
+  jit::Code compile(bool withGeneralPath) const {
+    const std::shared_ptr<Graph> graph = module_.get_method("forward").graph()->copy();
+    for (Node* call : allNodes(graph->block())) {
+      if (call->kind() != c10::prim::CallMethod ||
+          call->s(c10::attr::name) != "recfuse_general_forward")
+        continue;
+      if (withGeneralPath) {
+        jit::GraphFunction* callee = jit::tryToGraphFunction(call);
+        jit::inlineCallTo(call, callee, callee->graph().get());
+        continue;
+      }
+      const Builder here(call);
+      here.raise(kNeedsGeneralPath);
+      call->output()->replaceAllUsesWith(
+          here.op("prim::Uninitialized", {}, call->output()->type()));
+      call->destroy();
+    }
+    return jit::Code(asTorchRunsIt(*graph), "forward");
+  }
+
+  IValue runWith(const jit::Code& code, jit::Stack stack) const {
+    stack.insert(stack.begin(), module_._ivalue());
+    jit::InterpreterState(code).run(stack);
+    return stack.at(0);
+  }
+
+  const jit::Module& module_;
+  jit::Code code_;
+};
+
+Outcome runOnce(const jit::Module& module, Forward& forward, const Request& request,
+                c10::Device device) {
   Outcome outcome{fitRequest(request, module, device)};
   // Both models draw the same random numbers, and the caller's generator is left as it was.
   at::Generator generator = at::globalContext().defaultGenerator(device);
@@ -98,7 +152,7 @@ Outcome runOnce(jit::Module& module, const Request& request, c10::Device device)
   const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
   try {
     // The result may be part of the module's state, which the next request changes.
-    outcome.result = StateCopier(torch::isCustomClass).copy(module.forward(outcome.arguments));
+    outcome.result = StateCopier(torch::isCustomClass).copy(forward.run(outcome.arguments));
   } catch (const std::exception& error) {
     outcome.error = briefMessage(error);
   }
@@ -107,15 +161,12 @@ Outcome runOnce(jit::Module& module, const Request& request, c10::Device device)
 
 }  // namespace
 
-std::vector<Outcome> runAll(jit::Module module, const std::vector<Request>& requests,
+std::vector<Outcome> runAll(const jit::Module& module, const std::vector<Request>& requests,
                             c10::Device device) {
-  const c10::NoGradGuard noGradient;
-  // The executor's own optimizations take minutes on a large model, and are not what is being
-  // checked.
-  const jit::GraphOptimizerEnabledGuard plain(false);
-  if (module.hasattr("training")) module.eval();
-  return c10::fmap(requests,
-                   [&](const Request& request) { return runOnce(module, request, device); });
+  const PlainModes modes;
+  Forward forward(module);
+  return c10::fmap(
+      requests, [&](const Request& request) { return runOnce(module, forward, request, device); });
 }
 
 Json compareOutcomes(const std::vector<Outcome>& firsts, const std::vector<Outcome>& seconds,

@@ -12,9 +12,9 @@ struct Outcome {
   std::optional<std::string> error;
 };
 
-// Runs the module, in eval mode, on a copy of each request in turn. Its state moves on as it does.
-// The outcomes do not hold the module, so only one of two need be in memory.
-std::vector<Outcome> runAll(torch::jit::Module module, const std::vector<Request>& requests,
+// Runs the module, in the mode that it is in, on a copy of each request in turn. Its state moves on
+// as it does. The outcomes do not hold the module, so only one of two need be in memory.
+std::vector<Outcome> runAll(const torch::jit::Module& module, const std::vector<Request>& requests,
                             c10::Device device);
 
 // Compares results, errors and writes to the request. Unless `exact`, floats may differ by

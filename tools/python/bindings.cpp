@@ -3,6 +3,7 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
 #include "runtime/model_file.h"
 #include "runtime/requests.h"
@@ -41,8 +42,11 @@ std::tuple<IValue, std::string> optimizeModel(const IValue& model, const IValue&
                                               const std::string& optionsText) {
   const Json options = Json::parse(optionsText);
   const Module module = moduleOf(model);
-  const Optimized result = optimize(module, {requestsOf(requests, module), options.at("stock_ops"),
-                                             options.at("passes"), options.at("skip")});
+  const Optimized result = optimize(module, {.samples = requestsOf(requests, module),
+                                             .stockOps = options.at("stock_ops"),
+                                             .passes = options.at("passes"),
+                                             .skip = options.at("skip"),
+                                             .preserve = options.at("preserve")});
   return {result.module._ivalue(), dump(toJson(result.report))};
 }
 
@@ -50,10 +54,12 @@ std::string verifyModels(const IValue& first, const IValue& second, const IValue
                          const std::string& optionsText) {
   const Json options = Json::parse(optionsText);
   const c10::Device device = deviceOf(options);
+  const PlainModes modes;
   // One copy is gone before the next is made.
   const auto outcomesOf = [&](const IValue& model) {
     const Module module = privateCopyOf(model, device);
-    return runAll(module, requestsOf(requests, module), device);
+    return runAll(options.at("eval") == true ? inEvalMode(module) : module,
+                  requestsOf(requests, module), device);
   };
   const std::vector<Outcome> expected = outcomesOf(first);
   return dump(compareOutcomes(expected, outcomesOf(second), options.at("exact")));
@@ -79,6 +85,14 @@ class BoundPredictor : public torch::CustomClassHolder {
       : BoundPredictor(moduleOf(model), samples, Json::parse(optionsText), 0) {}
 
   IValue run(const IValue& arguments) const { return predictor_(fit(arguments)); }
+  // Each is a name, the values, and the rows or None.
+  void update(const IValue& given) {
+    predictor_.update(c10::fmap(given.toTupleRef().elements().vec(), [](const IValue& each) {
+      const auto& fields = each.toTupleRef().elements();
+      return WeightUpdate{fields.at(0).toStringRef(), fields.at(1).toTensor(),
+                          fields.at(2).toOptional<at::Tensor>()};
+    }));
+  }
   std::string engineNote() const { return predictor_.engineNote(); }
   std::vector<double> time(const IValue& arguments, int64_t calls) const {
     return timeCalls(predictor_, fit(arguments), calls, device_);
@@ -117,6 +131,7 @@ TORCH_LIBRARY(recfuse_tools, library) {
   library.class_<BoundPredictor>("Predictor")
       .def(torch::init<IValue, IValue, std::string>())
       .def("run", &BoundPredictor::run)
+      .def("update", &BoundPredictor::update)
       .def("engine_note", &BoundPredictor::engineNote)
       .def("time", &BoundPredictor::time)
       .def("allocations", &BoundPredictor::allocations);

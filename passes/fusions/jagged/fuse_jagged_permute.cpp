@@ -76,10 +76,10 @@ class JaggedFuser {
   // Whether `size` adds up the row sums of the lengths in the permute's order, as the op does
   // anyway.
   bool isSumOfLengths(const LinearSum& size) {
-    const auto order = constantTensor(permute_->input(0));
-    if (!order || order->scalar_type() != c10::kInt || plan_.layout != JaggedLayout::Rows)
-      return false;
-    const at::Tensor keys = order->contiguous();
+    const auto order = plan_.layout == JaggedLayout::Rows
+                           ? rewriter_.recipes.integersOf(permute_->input(0), c10::kInt)
+                           : std::nullopt;
+    if (!order) return false;
     return std::ranges::any_of(allNodes(permute_->owningBlock()), [&](Node* unpack) {
       Value* matrix = unpack->kind() == c10::prim::ListUnpack
                           ? summedMatrixOf(unpack->input(), facts_)
@@ -89,8 +89,7 @@ class JaggedFuser {
         return false;
       }
       LinearSum total;
-      for (const int32_t key :
-           c10::ArrayRef(keys.const_data_ptr<int32_t>(), static_cast<size_t>(keys.numel()))) {
+      for (const int64_t key : *order) {
         if (key < 0 || key >= std::ssize(unpack->outputs())) return false;
         total = total + facts_.integer(unpack->output(static_cast<size_t>(key)));
       }

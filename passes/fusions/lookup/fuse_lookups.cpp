@@ -2,9 +2,8 @@
 //          outs = recfuse::regroup(plan, [a, b, dense])
 // After:   outs = recfuse::pooled_lookup(plan, tables, [ids1, lengths1, ids2, dense])
 // When:    each table is a constant float matrix, bags pool by sum or mean with no padding_idx,
-// only
-//          the regrouping uses a lookup's result, and nothing is written in between. A bag that
-//          joins no others becomes a node of its own.
+//          only the regrouping uses a lookup's result, and nothing is written in between. A bag
+//          that joins no others becomes a node of its own.
 #include <algorithm>
 
 #include "ops/lookup/lookup_plan.h"

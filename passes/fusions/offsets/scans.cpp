@@ -105,7 +105,7 @@ class PlainScanMatcher {
   bool isZeroColumn() {
     const auto constant = constantTensor(zero_);
     const bool zeros =
-        constant ? !constant->any().item<bool>()
+        constant ? !constant->any().item<bool>() && rewriter_.recipes.relyOnElements(*constant)
                  : isOp(zero_->node(), "aten::zeros") || isOp(zero_->node(), "aten::new_zeros");
     const Shape shape = facts_.shape(zero_);
     return zeros && !rewriter_.aliases.isWritten(zero_) && shape.knownRank() == rank_ &&

@@ -61,7 +61,7 @@ class StepMatcher {
     }
     if (check == nullptr || rewriter_.isRetired(check)) return false;
     const Value* rowsPerTable = argument(check, "rows_per_table");
-    const auto rows = constantIntegers(rowsPerTable, c10::kLong);
+    const auto rows = rewriter_.recipes.integersOf(rowsPerTable, c10::kLong);
     const auto mode = constantInt(argument(check, "bounds_check_mode"));
     const Value* weights = argument(check, "weights");
     const bool fits = rows && constantTensor(rowsPerTable)->dim() == 1 &&
@@ -80,7 +80,7 @@ class StepMatcher {
     Node* remap = ids_->node();
     const bool hashes = isOp(remap, "fbgemm::pruned_hashmap_lookup");
     if (!hashes && !isOp(remap, "fbgemm::pruned_array_lookup")) return false;
-    const auto starts = constantIntegers(remap->input(3), c10::kLong);
+    const auto starts = rewriter_.recipes.integersOf(remap->input(3), c10::kLong);
     const bool fits = starts && constantTensor(remap->input(3))->dim() == 1 &&
                       starts->size() == batch_.features.size() + 1 && starts->front() >= 0 &&
                       std::ranges::is_sorted(*starts) && remap->input(1) == bounds_;
@@ -98,7 +98,7 @@ class StepMatcher {
     if (!isFused(node, "permute_jagged") || !constantString(node->input(0)) || !canAbsorb(node))
       return false;
     auto permute = planOf<JaggedPlan>(node);
-    const auto order = constantIntegers(node->input(1), c10::kInt);
+    const auto order = rewriter_.recipes.integersOf(node->input(1), c10::kInt);
     const bool fits = permute.layout != JaggedLayout::Segments && permute.flatLengths &&
                       permute.offsets && permute.offsets->kind == ScanKind::Complete &&
                       ids_ == node->output(1) && bounds_ == node->outputs().back() &&
@@ -181,7 +181,7 @@ class StepMatcher {
 std::optional<BatchMatch> matchTableBatch(Node* lookup, Rewriter& rewriter, Remarks* remarks) {
   BatchMatch match{.first = lookup, .lookup = lookup, .absorbed = {lookup}};
   try {
-    match.tables = {readTableLayout(lookup, match.batch)};
+    match.tables = {readTableLayout(lookup, rewriter.recipes, match.batch)};
   } catch (const UnknownLayout& obstacle) {
     if (remarks != nullptr)
       remarks->declined(lookup, "a quantized lookup stays: {}", obstacle.what());

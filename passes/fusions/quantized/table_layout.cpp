@@ -19,13 +19,15 @@ int64_t settingOf(Node* lookup, const char* name, int64_t ifNone = -1) {
   throw UnknownLayout(fmt::format("its {} is not a constant", name));
 }
 
-std::vector<int64_t> tableOf(Node* lookup, const char* name, c10::ScalarType dtype) {
-  if (auto numbers = constantIntegers(argument(lookup, name), dtype)) return std::move(*numbers);
+std::vector<int64_t> tableOf(Node* lookup, Recipes& recipes, const char* name,
+                             c10::ScalarType dtype) {
+  if (auto numbers = recipes.integersOf(argument(lookup, name), dtype)) return std::move(*numbers);
   throw UnknownLayout(
       fmt::format("its {} are not a constant tensor of dtype {}", name, c10::toString(dtype)));
 }
 
-std::vector<int64_t> featureWidths(Node* lookup, Pooling pooling, size_t features) {
+std::vector<int64_t> featureWidths(Node* lookup, Recipes& recipes, Pooling pooling,
+                                   size_t features) {
   if (pooling == Pooling::None) {
     int64_t widest = 0;
     for (const char* name : {"max_int2_D", "max_int4_D", "max_int8_D", "max_float8_D",
@@ -35,7 +37,7 @@ std::vector<int64_t> featureWidths(Node* lookup, Pooling pooling, size_t feature
     std::vector widths(features, widest);
     return widths;
   }
-  const std::vector<int64_t> columns = tableOf(lookup, "D_offsets", c10::kInt);
+  const std::vector<int64_t> columns = tableOf(lookup, recipes, "D_offsets", c10::kInt);
   requireLayout(columns.size() == features + 1 && columns[0] == 0 &&
                     columns.back() == settingOf(lookup, "total_D"),
                 "its D_offsets do not fit its tables and its total_D");
@@ -44,9 +46,9 @@ std::vector<int64_t> featureWidths(Node* lookup, Pooling pooling, size_t feature
   return widths;
 }
 
-Value* holderOfRows(Node* lookup, size_t features) {
+Value* holderOfRows(Node* lookup, Recipes& recipes, size_t features) {
   constexpr int64_t kHost = 3;
-  const std::vector<int64_t> places = tableOf(lookup, "weights_placements", c10::kInt);
+  const std::vector<int64_t> places = tableOf(lookup, recipes, "weights_placements", c10::kInt);
   const auto isManaged = [](int64_t place) { return place == 1 || place == 2; };
   const bool onHost = places == std::vector(features, kHost);
   requireLayout(onHost || (places.size() == features && std::ranges::all_of(places, isManaged)),
@@ -56,7 +58,7 @@ Value* holderOfRows(Node* lookup, size_t features) {
 
 }  // namespace
 
-Value* readTableLayout(Node* lookup, TableBatch& batch) {
+Value* readTableLayout(Node* lookup, Recipes& recipes, TableBatch& batch) {
   const Value* weights = argument(lookup, "indice_weights");
   requireLayout(!isGiven(weights) || isTensor(weights), "its weights may be None");
   const int64_t pooling = settingOf(lookup, "pooling_mode");
@@ -71,21 +73,21 @@ Value* readTableLayout(Node* lookup, TableBatch& batch) {
                     std::has_single_bit(static_cast<uint64_t>(batch.rowAlignment)),
                 "its row alignment is not a power of two");
 
-  const std::vector<int64_t> starts = tableOf(lookup, "weights_offsets", c10::kLong);
-  const std::vector<int64_t> types = tableOf(lookup, "weights_tys", c10::kByte);
+  const std::vector<int64_t> starts = tableOf(lookup, recipes, "weights_offsets", c10::kLong);
+  const std::vector<int64_t> types = tableOf(lookup, recipes, "weights_tys", c10::kByte);
   requireLayout(!starts.empty() && std::ssize(starts) <= kMaxPlanItems &&
                     types.size() == starts.size() && std::ranges::min(starts) >= 0,
                 "its weights_offsets and weights_tys do not fit each other");
   requireLayout(std::ranges::max(types) <= static_cast<int64_t>(RowType::Int2),
                 "its rows are not float32, float16, int8, int4 or int2");
-  const std::vector<int64_t> widths = featureWidths(lookup, batch.pooling, starts.size());
+  const std::vector<int64_t> widths = featureWidths(lookup, recipes, batch.pooling, starts.size());
   for (size_t i = 0; i < starts.size(); ++i)
     batch.features.push_back({starts[i], widths[i], static_cast<RowType>(types[i])});
   requireLayout(std::ranges::all_of(batch.features, &QuantizedFeature::isValid),
                 "a table has no columns, or its rows end inside a byte");
   requireLayout(batch.width() > 1,
                 "its result has one column, which FBGEMM adds up in another order");
-  return holderOfRows(lookup, starts.size());
+  return holderOfRows(lookup, recipes, starts.size());
 }
 
 }  // namespace recfuse

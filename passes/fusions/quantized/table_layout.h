@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/quantized/quantized_plan.h"
-#include "passes/ir/graph.h"
+#include "passes/specializer/recipes.h"
 
 namespace recfuse {
 
@@ -13,6 +13,6 @@ struct UnknownLayout : std::runtime_error {
 };
 
 // Fills in the features, alignment, pooling and dtype, and returns the tensor that holds the rows.
-Value* readTableLayout(Node* lookup, TableBatch& batch);
+Value* readTableLayout(Node* lookup, Recipes& recipes, TableBatch& batch);
 
 }  // namespace recfuse

@@ -94,8 +94,8 @@ Result matchPooledPermute(Node* permute, Rewriter& rewriter) {
   const auto decline = [&](const char* reason) {
     return rewriter.remarks.declined(permute, "a permute stays: {}", reason);
   };
-  auto starts = constantIntegers(permute->input(1), c10::kLong);
-  const auto order = constantIntegers(permute->input(2), c10::kLong);
+  auto starts = rewriter.recipes.integersOf(permute->input(1), c10::kLong);
+  const auto order = rewriter.recipes.integersOf(permute->input(2), c10::kLong);
   if (!starts || !order) return decline("its offsets and order are not constant int64 tensors");
   const bool duplicates = nameOf(permute).find("duplicate") != std::string_view::npos;
   const int64_t features = std::ssize(*starts) - 1;
@@ -138,9 +138,9 @@ Result matchPooledPermute(Node* permute, Rewriter& rewriter) {
 }
 
 // A row of `permutes` is source, destination, source column, destination column, width, and a link.
-std::optional<ColumnPlan> planOfPermutes(Node* node, size_t sources) {
+std::optional<ColumnPlan> planOfPermutes(Node* node, Recipes& recipes, size_t sources) {
   constexpr size_t kFields = 6;
-  const auto table = constantIntegers(node->input(1), c10::kInt);
+  const auto table = recipes.integersOf(node->input(1), c10::kInt);
   const auto widths = constantInts(node->input(4));
   if (!table || !widths || table->size() % kFields != 0) return std::nullopt;
   std::vector<c10::ArrayRef<int64_t>> rows;
@@ -204,8 +204,8 @@ Result matchMultiEmbedding(Node* node, Rewriter& rewriter) {
   Node* unpack = onlyUser(node->output());
   if (!operands || operands->empty()) return decline("the number of its inputs is not known");
   Node* planner = keysPlannerOf(node);
-  const auto plan =
-      planner != nullptr ? planOfKeys(planner, facts) : planOfPermutes(node, operands->size());
+  const auto plan = planner != nullptr ? planOfKeys(planner, facts)
+                                       : planOfPermutes(node, rewriter.recipes, operands->size());
   if (!plan) return decline("its keys or permutes are not constant, or leave gaps");
   if (plan->outputs.empty() || plan->sources.size() != operands->size() || unpack == nullptr ||
       unpack->kind() != c10::prim::ListUnpack || unpack->outputs().size() != plan->outputs.size()) {

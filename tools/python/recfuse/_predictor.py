@@ -1,4 +1,5 @@
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,6 +30,22 @@ class Predictor:
 
     def __call__(self, *arguments: Any) -> Any:
         return self._native.run(native_value(arguments))
+
+    def update(
+        self, weights: Mapping[str, torch.Tensor], *, rows: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        """Writes new weights, named as in state_dict(), while other threads are served.
+
+        For a name in `rows`, the values are those rows of the weight. Each request sees all of the
+        update or none of it. If anything does not fit, this raises and changes nothing.
+        """
+        rows = rows or {}
+        if unknown := rows.keys() - weights.keys():
+            raise ValueError(f"got rows but no values for {sorted(unknown)}")
+        for name, value in (*weights.items(), *rows.items()):
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"got a {type(value).__name__} for {name!r}; pass a tensor")
+        self._native.update(tuple((name, new, rows.get(name)) for name, new in weights.items()))
 
     @property
     def engine(self) -> str:

@@ -24,8 +24,11 @@ def _rewrite(
     stock_ops: bool,
     passes: Sequence[str],
     skip: Sequence[str],
+    preserve: Sequence[str] = (),
 ) -> tuple[torch.jit.ScriptModule, Result]:
-    options = json.dumps({"stock_ops": stock_ops, "passes": list(passes), "skip": list(skip)})
+    names = {"passes": passes, "skip": skip, "preserve": preserve}
+    lists = {key: [each] if isinstance(each, str) else list(each) for key, each in names.items()}
+    options = json.dumps({"stock_ops": stock_ops, **lists})
     rewritten, report = tools.optimize(native_model(model), native_requests(inputs), options)
     module = (
         rewritten if isinstance(rewritten, torch.jit.ScriptModule) else wrap_cpp_module(rewritten)
@@ -40,16 +43,18 @@ def optimize(
     stock_ops: bool = False,
     passes: Sequence[str] = (),
     skip: Sequence[str] = (),
+    preserve: Sequence[str] = (),
     check: bool = True,
 ) -> torch.jit.ScriptModule:
-    """Returns a faster module with the same answers, in eval mode. `module` stays as it was.
+    """Returns a faster module with the same answers. `module` stays as it was.
 
     `example_inputs` is a list of argument tuples for forward. They guide the rewrite, and with
     `check` they verify it, on copies of both modules; a difference raises MismatchError.
+    `preserve` names attributes that the server will set, such as "head.temperature".
     """
-    rewritten, _ = _rewrite(module, example_inputs, stock_ops, passes, skip)
+    rewritten, _ = _rewrite(module, example_inputs, stock_ops, passes, skip, preserve)
     if check and example_inputs is not None and native_requests(example_inputs):
-        verdict = verify(module, rewritten, example_inputs)
+        verdict = _verify(module, rewritten, example_inputs, device="cpu", exact=False, eval=True)
         if not verdict["ok"]:
             raise MismatchError("; ".join(verdict["differences"][:5]))
     return rewritten
@@ -62,21 +67,25 @@ def explain(
     stock_ops: bool = False,
     passes: Sequence[str] = (),
     skip: Sequence[str] = (),
+    preserve: Sequence[str] = (),
 ) -> Result:
     """What optimize would do: node counts, the guard, and a remark for each (near) match."""
-    return _rewrite(module, example_inputs, stock_ops, passes, skip)[1]
+    return _rewrite(module, example_inputs, stock_ops, passes, skip, preserve)[1]
 
 
 def verify(
     first: Model, second: Model, inputs: Requests, *, device: str = "cpu", exact: bool = False
 ) -> Result:
     """Compares copies of two models on `inputs`. The result's "ok" says whether they agree."""
+    return _verify(first, second, inputs, device=str(device), exact=exact, eval=False)
+
+
+def _verify(first: Model, second: Model, inputs: Requests, **options: object) -> Result:
     requests = native_requests(inputs)
     if not requests:
         raise ValueError("verify needs at least one request")
-    options = json.dumps({"device": str(device), "exact": exact})
     result: Result = json.loads(
-        tools.verify(native_model(first), native_model(second), requests, options)
+        tools.verify(native_model(first), native_model(second), requests, json.dumps(options))
     )
     return result
 

@@ -1,0 +1,88 @@
+#include "runtime/weight_updates.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <fmt/ranges.h>
+
+#include "passes/analysis/aliases.h"
+
+namespace recfuse {
+namespace {
+
+[[noreturn]] void refuseUpdate(const WeightUpdate& update, std::string_view reason) {
+  throw Error(fmt::format("cannot update '{}': {}. Nothing was changed.", update.name, reason));
+}
+
+bool isDenseTensor(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() && !tensor.is_meta() && !tensor.is_nested() &&
+         !tensor.is_quantized();
+}
+
+at::Tensor weightOf(const jit::Module& module, const WeightUpdate& update) {
+  IValue value = module._ivalue();
+  for (size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
+    end = update.name.find('.', start);
+    const auto slot =
+        value.isObject()
+            ? value.toObjectRef().type()->findAttributeSlot(update.name.substr(start, end - start))
+            : std::nullopt;
+    value = slot ? IValue(value.toObjectRef().getSlot(*slot)) : IValue();
+  }
+  if (!value.isTensor())
+    refuseUpdate(update,
+                 "the model has no such tensor. Use the names of its state_dict(), which a frozen "
+                 "model lacks");
+  if (!isDenseTensor(value.toTensor()) ||
+      at::has_internal_overlap(value.toTensor()) == at::MemOverlap::Yes)
+    refuseUpdate(update, "it is not a dense tensor that can be written in place");
+  return value.toTensor();
+}
+
+at::Tensor checkedRows(const WeightUpdate& update, const at::Tensor& rows,
+                       const at::Tensor& weight) {
+  if (!isDenseTensor(rows) || rows.dim() != 1 || !c10::isIntegralType(rows.scalar_type(), false) ||
+      weight.dim() == 0)
+    refuseUpdate(update,
+                 "the rows must be a 1-D tensor of integers, and the weight must have rows");
+  const at::Tensor numbers = rows.to(c10::kCPU, c10::kLong, false, /*copy=*/true).contiguous();
+  std::unordered_set<int64_t> seen;
+  for (const int64_t row :
+       c10::ArrayRef(numbers.const_data_ptr<int64_t>(), static_cast<size_t>(numbers.numel()))) {
+    if (row < 0 || row >= weight.size(0))
+      refuseUpdate(update, fmt::format("row {} is not among its {} rows", row, weight.size(0)));
+    if (!seen.insert(row).second) refuseUpdate(update, fmt::format("row {} is given twice", row));
+  }
+  return numbers.to(weight.device());
+}
+
+}  // namespace
+
+void writeWeights(const jit::Module& module, std::vector<WeightUpdate> updates) {
+  std::unordered_set<const void*> written;
+  for (const WeightUpdate& update : updates) written.insert(storageOf(weightOf(module, update)));
+  for (WeightUpdate& update : updates) {
+    const at::Tensor weight = weightOf(module, update);
+    std::vector<int64_t> sizes = weight.sizes().vec();
+    if (update.rows) {
+      update.rows = checkedRows(update, *update.rows, weight);
+      sizes[0] = update.rows->numel();
+    }
+    const at::Tensor& values = update.values;
+    if (!isDenseTensor(values)) refuseUpdate(update, "the new values are not a dense tensor");
+    if (values.sizes() != sizes)
+      refuseUpdate(
+          update, fmt::format("the new values have shape {}, not {}", values.sizes().vec(), sizes));
+    if (values.dtype() != weight.dtype() &&
+        !(values.is_floating_point() && weight.is_floating_point()))
+      refuseUpdate(update,
+                   fmt::format("the new values are {}, not {}", c10::toString(values.scalar_type()),
+                               c10::toString(weight.scalar_type())));
+    update.values = values.to(weight.device(), weight.scalar_type(), false,
+                              /*copy=*/written.contains(storageOf(values)));
+  }
+  for (const WeightUpdate& update : updates) {
+    at::Tensor weight = weightOf(module, update);
+    update.rows ? weight.index_put_({*update.rows}, update.values) : weight.copy_(update.values);
+  }
+}
+
+}  // namespace recfuse

@@ -1,0 +1,68 @@
+"""Predictor.update from Python. predictor_test.cpp has the same under load."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+import recfuse
+from support.answers import assert_equal
+
+IDS = torch.arange(6).view(3, 2)
+
+
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.user = nn.EmbeddingBag(6, 4)
+        self.items = nn.Parameter(torch.randn(6, 4))
+
+    def forward(self, ids: Tensor):
+        return self.user(ids) @ self.items.tanh().t()
+
+
+@pytest.mark.parametrize("engine", ["auto", "interpreter"])
+def test_whole_weights_and_some_rows(engine):
+    predictor = recfuse.Predictor(torch.jit.script(Scorer().eval()), [(IDS,)], engine=engine)
+    predictor(IDS)
+    new = Scorer().requires_grad_(False)
+    predictor.update(new.state_dict())
+    assert_equal(predictor(IDS), new(IDS))
+    rows = torch.tensor([5, 1], dtype=torch.int32)
+    new.items[rows], new.user.weight[:] = 0.5, 2
+    values = {"items": new.items[rows].half(), "user.weight": new.user.weight}
+    predictor.update(values, rows={"items": rows})
+    assert_equal(predictor(IDS), new(IDS))
+
+
+def test_two_weights_can_trade_places():
+    model = torch.jit.script(Scorer().eval())
+    predictor, swapped = recfuse.Predictor(model), Scorer().requires_grad_(False)
+    values = {"items": model.user.weight, "user.weight": model.items}
+    swapped.load_state_dict(values)
+    predictor.update(values)
+    assert_equal(predictor(IDS), swapped(IDS))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "rows", "message"),
+    [
+        ("user.wieght", torch.ones(6, 4), None, "no such tensor"),
+        ("user", torch.ones(6, 4), None, "no such tensor"),
+        ("user.weight", torch.ones(4), None, r"shape \[4\], not \[6, 4\]"),
+        ("user.weight", torch.ones(6, 4).long(), None, "are Long, not Float"),
+        ("user.weight", torch.ones(6, 4).to_sparse(), None, "not a dense tensor"),
+        ("user.weight", torch.ones(2, 4), torch.tensor([0]), r"not \[1, 4\]"),
+        ("user.weight", torch.ones(2, 4), torch.tensor([0, 6]), "row 6 is not among its 6"),
+        ("user.weight", torch.ones(2, 4), torch.tensor([3, 3]), "row 3 is given twice"),
+        ("user.weight", torch.ones(1, 4), torch.tensor([0.0]), "tensor of integers"),
+        ("user.weight", [1.0], None, "pass a tensor"),
+    ],
+)
+def test_bad_update_changes_nothing(name, values, rows, message):
+    predictor = recfuse.Predictor(torch.jit.script(Scorer().eval()))
+    before = predictor(IDS)
+    with pytest.raises((RuntimeError, TypeError), match=message):
+        predictor.update(
+            {"items": torch.zeros(6, 4), name: values}, rows={} if rows is None else {name: rows}
+        )
+    assert_equal(predictor(IDS), before)

@@ -7,6 +7,7 @@ import torch
 from tools.bench import machine
 from tools.bench.lookups import lookups
 from tools.bench.models import models, rankers, throughput
+from tools.bench.overheads import overheads
 from tools.bench.public import public
 from tools.bench.quantized import quantized
 from tools.bench.regroup import regroup, training
@@ -17,7 +18,7 @@ from tools.public_models import CASES
 from tools.rankers import RANKERS
 from tools.workloads import WORKLOADS
 
-OF_MODELS = {each.__name__: each for each in (public, rankers, models, throughput)}
+OF_MODELS = {each.__name__: each for each in (public, rankers, models, throughput, overheads)}
 OF_OPS = {each.__name__: each for each in (regroup, training, small_ops, lookups, quantized)}
 USUAL = {**OF_MODELS, **OF_OPS}
 SECTIONS = {**USUAL, "rewriting": rewriting}

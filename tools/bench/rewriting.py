@@ -1,12 +1,14 @@
-"""The time and memory of rewriting: alone, and with saving, reloading and verifying."""
+"""The time and memory of `recfuse optimize`, and of loading what it wrote."""
 
 import contextlib
+import json
 import re
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 
@@ -31,9 +33,9 @@ class TwoGroups(nn.Module):
         return groups
 
 
-def seconds_and_peak_bytes(*command: object) -> tuple[float, int]:
+def seconds_and_peak_bytes(printed: Path, *command: object) -> tuple[float, int]:
     start, peak = time.monotonic(), 0
-    with subprocess.Popen([str(each) for each in command], stdout=subprocess.DEVNULL) as process:
+    with printed.open("w") as out, subprocess.Popen(list(map(str, command)), stdout=out) as process:
         # getrusage() would count the memory of this process too.
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
@@ -46,6 +48,12 @@ def seconds_and_peak_bytes(*command: object) -> tuple[float, int]:
     return time.monotonic() - start, peak
 
 
+def load_seconds(path: Path) -> float:
+    start = time.monotonic()
+    torch.jit.load(path)
+    return time.monotonic() - start
+
+
 def measure(features: int, rows: int, width: int, folder: Path) -> None:
     chosen = workload(
         lambda: TwoGroups(features, rows, width), lambda batch: packed_request(features, batch)
@@ -53,17 +61,31 @@ def measure(features: int, rows: int, width: int, folder: Path) -> None:
     write("model", chosen, folder)
     model, output = folder / "model.pt", folder / "fast.pt"
     command, inputs = native_root() / "bin" / "recfuse", ("--inputs", folder / "model.requests.pt")
-    alone, _ = seconds_and_peak_bytes(command, "explain", model, *inputs)
-    seconds, peak = seconds_and_peak_bytes(command, "optimize", model, "-o", output, *inputs)
-    size = model.stat().st_size
-    sizes = (f"{each / 1e6:,.1f}" for each in (size, output.stat().st_size, peak))
-    row(features, f"{alone:.1f}", f"{seconds:.1f}", *sizes)
+    printed = folder / "report.json"
+    seconds, peak = seconds_and_peak_bytes(
+        printed, command, "optimize", model, "-o", output, *inputs, "--json"
+    )
+    nodes = json.loads(printed.read_text())["fast_path"]
+    lookups = sum(count for kind, count in nodes.items() if "lookup" in kind or "embedding" in kind)
+    times = (f"{each:.1f}" for each in (seconds, load_seconds(model), load_seconds(output)))
+    sizes = (f"{each / 1e6:,.1f}" for each in (model.stat().st_size, output.stat().st_size, peak))
+    row(features, lookups, *times, *sizes)
 
 
 def rewriting(settings: Settings) -> None:
-    heading("Rewriting", "features", "explain s", "optimize s", "input MB", "output MB", "peak MB")
+    heading(
+        "Rewriting",
+        "features",
+        "lookup nodes",
+        "optimize s",
+        "load input s",
+        "load output s",
+        "input MB",
+        "output MB",
+        "peak MB",
+    )
     for shape in (
-        [(4, ROWS, 4)] if settings.quick else [(200, ROWS, 4), (2000, ROWS, 4), (8, 1 << 21, 64)]
+        [(4, ROWS, 4)] if settings.quick else [(500, ROWS, 4), (5000, ROWS, 4), (8, 1 << 21, 64)]
     ):
         with tempfile.TemporaryDirectory() as folder:
             measure(*shape, Path(folder))

@@ -42,7 +42,7 @@ const Names kVettedKernels{"aten::add.Scalar",
                            "aten::size.int",
                            "aten::slice.Tensor",
                            "aten::softmax.int",
-                           
+
                            "aten::split.Tensor",
                            "aten::split.sizes",
                            "aten::squeeze",

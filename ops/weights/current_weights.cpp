@@ -25,7 +25,8 @@ class Weights final : public torch::CustomClassHolder {
 
   std::string planText() const { return encodePlan(plan_); }
 
-  c10::IValue current(c10::ivalue::Object& module, const c10::IValue& constants) {
+  c10::IValue current(c10::ivalue::Object& module, c10::ivalue::Object& holder) {
+    const c10::IValue& constants = holder.slots().at(kHolderConstants);
     const auto isOfModule = [&](const WeightsSnapshot& each) {
       return each.isOf(module, constants);
     };
@@ -37,7 +38,7 @@ class Weights final : public torch::CustomClassHolder {
     const std::scoped_lock lock(mutex_);
     const auto old = std::ranges::find_if(snapshots_, isOfModule);
     if (old != snapshots_.end() && old->holds()) return old->tensors();
-    snapshots_.emplace_front(plan_, module, constants,
+    snapshots_.emplace_front(plan_, module, holder,
                              snapshots_.empty() ? nullptr : &snapshots_.front());
     if (old != snapshots_.end()) snapshots_.erase(old);
     if (snapshots_.size() > kMaxSnapshots) snapshots_.pop_back();
@@ -64,9 +65,9 @@ const auto kWeightsClass =
         .def_pickle([](const c10::intrusive_ptr<Weights>& self) { return self->planText(); },
                     [](const std::string& plan) { return c10::make_intrusive<Weights>(plan); });
 
-// `holder` has two fields: a Weights, and the list of constants.
 Weights& weightsIn(const c10::IValue& holder) {
-  const c10::IValue& capsule = holder.toObjectRef().slots().at(0).toObjectRef().slots().at(0);
+  const c10::IValue& capsule =
+      holder.toObjectRef().slots().at(kHolderPlan).toObjectRef().slots().at(0);
   return dynamic_cast<Weights&>(*capsule.toCapsule());
 }
 
@@ -75,8 +76,7 @@ void currentWeights(jit::Stack& stack) {
   c10::IValue& holder = stack.back();
   // The rewrite worked out its dtypes without autocast.
   holder = autocastIsOn() ? noWeights()
-                          : weightsIn(holder).current(module.toObjectRef(),
-                                                      holder.toObjectRef().slots().at(1));
+                          : weightsIn(holder).current(module.toObjectRef(), holder.toObjectRef());
 }
 
 void forgetWeights(jit::Stack& stack) { weightsIn(jit::pop(stack)).forget(); }

@@ -37,6 +37,16 @@ void spellOut(const c10::IValue& value, std::string& text) {
   text += ')';
 }
 
+void spellOutClass(const c10::ClassType& type, std::string& text) {
+  // Saving renumbers the classes of one name.
+  for (const std::string& atom : type.name().value().atoms())
+    text += atom.starts_with("___torch_mangle_") ? "" : atom + ".";
+  for (const c10::IValue& constant : type.constantValues()) spellOut(constant, text);
+  for (const c10::TypePtr& attribute : type.containedTypes()) {
+    if (const auto inner = attribute->cast<c10::ClassType>()) spellOutClass(*inner, text);
+  }
+}
+
 }  // namespace
 
 int64_t digestOf(const c10::IValue& value) {
@@ -47,10 +57,7 @@ int64_t digestOf(const c10::IValue& value) {
     text = fmt::format("t{} {} {}", static_cast<int>(tensor.scalar_type()),
                        fmt::join(tensor.sizes(), ","), fmt::join(tensor.strides(), ","));
   } else if (value.isObject()) {
-    // Saving may rename the namespace of a class.
-    const c10::ClassTypePtr type = value.toObjectRef().type();
-    text = type->name().value().name();
-    for (const c10::IValue& constant : type->constantValues()) spellOut(constant, text);
+    spellOutClass(*value.toObjectRef().type(), text);
   } else {
     spellOut(value, text);
   }

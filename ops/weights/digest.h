@@ -6,7 +6,8 @@
 namespace recfuse {
 
 // Of a number or a string; of a tensor's dtype, sizes and strides; of a container's keys and items
-// other than tensors and objects; of an object's class and its constants. Never kAnyDigest.
+// other than tensors and objects; of an object's class, its constants and the classes inside.
+// Never kAnyDigest.
 int64_t digestOf(const c10::IValue& value);
 
 int64_t digestOfElements(const at::Tensor& tensor);

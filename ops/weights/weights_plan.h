@@ -21,7 +21,8 @@ struct ModulePart {
   std::string name;     // empty for an item
   size_t position = 0;  // of an item; in a dict, by the order of its keys
   int64_t digest = kAnyDigest;
-  // The entry that this tensor is. With `onlyShares`, it is another tensor on that entry's memory.
+  // The entry that this tensor is. With `onlyShares`, a write to it only tells of one to that
+  // entry.
   std::optional<size_t> entry;
   bool onlyShares = false;
   // For a container that a method of a submodule could change.

@@ -29,10 +29,14 @@ class WeightsSnapshot::Reader {
     for (const WeightSource& source : plan.sources) isSource_[source.entry] = true;
   }
 
-  void run(c10::ivalue::Object& module) {
+  bool isFrozen() const { return isFrozen_; }
+
+  void run(c10::ivalue::Object& module, const c10::ivalue::Object& holder) {
     values_[0] = c10::intrusive_ptr<c10::ivalue::Object>::reclaim_copy(&module);
     // No code reads this attribute, so freezing removes it.
     isFrozen_ = !module.type()->hasAttribute("recfuse_constants");
+    if (isFrozen_ && holder.slots().at(kHolderChanged).toBool())
+      refuse("it was changed before it was frozen");
     for (size_t i = 1; i < values_.size(); ++i) readPart(i, plan_.parts[i]);
     stampUnboundEntries();
     if (!snapshot_.obstacle_.empty()) return;
@@ -111,7 +115,6 @@ class WeightsSnapshot::Reader {
   void readPart(size_t index, const ModulePart& part) {
     std::optional<c10::IValue>& value = values_[index] = find(part);
     const bool binds = part.entry && !part.onlyShares;
-    if (!value && earlier_ != nullptr && !earlier_->obstacle_.empty()) refuse(earlier_->obstacle_);
     if (!value && binds) value = entries_[*part.entry];
     if (!value) return;
     if (part.itemsMayChange) snapshot_.watch_.addItems(*value);
@@ -183,12 +186,16 @@ class WeightsSnapshot::Reader {
 };
 
 WeightsSnapshot::WeightsSnapshot(const WeightsPlan& plan, c10::ivalue::Object& module,
-                                 c10::IValue constants, const WeightsSnapshot* earlier)
-    : module_(&module), slotCount_(module.slots().size()), constants_(std::move(constants)) {
+                                 c10::ivalue::Object& holder, const WeightsSnapshot* earlier)
+    : module_(&module),
+      slotCount_(module.slots().size()),
+      constants_(holder.slots().at(kHolderConstants)) {
   // What is made here outlives the request, and must serve callers in any mode.
   const c10::InferenceMode ordinaryTensors(false);
   const c10::NoGradGuard noGradient;
-  Reader(plan, *this, earlier).run(module);
+  Reader reader(plan, *this, earlier);
+  reader.run(module, holder);
+  if (!reader.isFrozen()) holder.setSlot(kHolderChanged, !obstacle_.empty());
   if (!obstacle_.empty() && (earlier == nullptr || earlier->obstacle_ != obstacle_)) {
     TORCH_WARN("recfuse: the model now runs its original code, since ", obstacle_,
                ". Rewrite it again for speed.");

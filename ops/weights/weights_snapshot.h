@@ -6,6 +6,12 @@
 
 namespace recfuse {
 
+// The fields of the module's attribute `recfuse_weights`. The last says whether the module had
+// changed when it was last read. A frozen copy has lost the attributes, and can only go by that.
+inline constexpr size_t kHolderPlan = 0;
+inline constexpr size_t kHolderConstants = 1;
+inline constexpr size_t kHolderChanged = 2;
+
 // A list that fails every guard, since the tensor that marks the device is on none.
 const c10::IValue& noWeights();
 
@@ -13,7 +19,7 @@ class WeightsSnapshot {
  public:
   // `earlier` is the last snapshot that was made with the plan, or null. What has not changed since
   // then is not computed again.
-  WeightsSnapshot(const WeightsPlan& plan, c10::ivalue::Object& module, c10::IValue constants,
+  WeightsSnapshot(const WeightsPlan& plan, c10::ivalue::Object& module, c10::ivalue::Object& holder,
                   const WeightsSnapshot* earlier);
 
   bool isOf(const c10::ivalue::Object& module, const c10::IValue& constants) const {

@@ -22,8 +22,9 @@ void padLongBranches(c10::ClassType& type, const std::vector<RewrittenMethod>& m
 
 // What a method changes is copied, so that the original stays as it was. If a weight is among that,
 // all are. An update of the original would otherwise reach only some of them.
-bool sharesWeights(const ModuleState& state) {
-  bool shares = true;
+// So it would, if something is computed from a tensor whose writes torch does not count.
+bool sharesWeights(const ModuleState& state, const Recipes& recipes) {
+  bool shares = !recipes.readsInferenceTensor();
   forEachTensor(state.module()._ivalue(), [&](const at::Tensor& tensor) {
     shares = shares && (!state.isWritten(tensor) || state.isWrittenBy(tensor, "forward"));
   });
@@ -77,7 +78,7 @@ jit::Module assembleModule(const ModuleState& state, const Recipes& recipes,
   const c10::ClassTypePtr type = original.type();
   jit::Module module(c10::QualifiedName({"__torch__", "recfuse", type->name().value().name()}),
                      original._ivalue()->compilation_unit(), /*shouldMangle=*/true);
-  const bool shares = sharesWeights(state);
+  const bool shares = sharesWeights(state, recipes);
   StateCopier copier([&](const IValue& value) {
     return state.isFixed(value) && (!value.isTensor() || (shares && !state.isWritten(value)));
   });

@@ -51,6 +51,13 @@ class PartFinder {
           {place.read && state_.wasRead(value, slot), open, false,
            type->getAttribute(slot)->kind() != c10::TypeKind::ClassType});
     }
+    // torch does not count batch norm's writes to its statistics, but it does those to its counter.
+    for (const char* name : {"running_mean", "running_var"}) {
+      if (!type->hasAttribute(name) || !type->hasAttribute("num_batches_tracked")) continue;
+      forEachTensor(value.toObjectRef().getAttr(name), [&](const at::Tensor& statistics) {
+        addWitness({.parent = parent, .name = "num_batches_tracked"}, statistics, std::nullopt);
+      });
+    }
   }
 
   void add(ModulePart part, const IValue& value, Place place) {
@@ -74,10 +81,15 @@ class PartFinder {
       if (state_.isFixed(tensor)) added.digest = digestOf(tensor);
       added.entry = entry;
     }
-    const auto sources = sourcesByStorage_.find(storageOf(tensor));
+    addWitness(part, tensor, place.read ? entry : std::nullopt);
+  }
+
+  // A write to the part is a write to each source on the memory of `written`, other than `own`.
+  void addWitness(const ModulePart& part, const at::Tensor& written, std::optional<size_t> own) {
+    const auto sources = sourcesByStorage_.find(storageOf(written));
     if (sources == sourcesByStorage_.end()) return;
     for (const size_t source : sources->second) {
-      if (place.read && entry == source) continue;
+      if (own == source) continue;
       ModulePart& added = plan_.parts.emplace_back(part);
       added.entry = source;
       added.onlyShares = true;
@@ -105,6 +117,7 @@ WeightsHolder::WeightsHolder(const jit::Module& original)
       type_(c10::ClassType::create(unit_->mangle("__torch__.recfuse.WeightsHolder"), unit_)) {
   type_->addAttribute("plan", torch::getCustomClass("__torch__.torch.classes.recfuse.Weights"));
   type_->addAttribute("constants", c10::ListType::ofTensors());
+  type_->addAttribute("changed", c10::BoolType::get());
 }
 
 void WeightsHolder::addTo(jit::Module& module, const WeightsPlan& plan) const {
@@ -115,6 +128,7 @@ void WeightsHolder::addTo(jit::Module& module, const WeightsPlan& plan) const {
   jit::Object holder(unit_, type_);
   holder.setattr("plan", weights._ivalue());
   holder.setattr("constants", module.attr(ConstantPool::kAttribute));
+  holder.setattr("changed", false);
   module.register_attribute(kHolderAttribute, type_, holder._ivalue());
 }
 

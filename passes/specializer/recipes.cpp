@@ -174,6 +174,13 @@ bool Recipes::runForTensors(Node* node, jit::Stack& stack, bool namesHost) {
   return true;
 }
 
+bool Recipes::readsInferenceTensor() const {
+  return std::ranges::any_of(recipes_, [](const Recipe& recipe) {
+    return !recipe.onlyViews &&
+           std::ranges::any_of(tensorsIn(recipe.inputs), &at::Tensor::is_inference);
+  });
+}
+
 void Recipes::describe(ConstantPool& constants, WeightsPlan& plan) const {
   const size_t keptCount = constants.tensors().size();
   std::map<size_t, std::pair<const Recipe*, WeightStep>> steps;

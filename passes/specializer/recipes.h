@@ -29,6 +29,8 @@ class Recipes {
   std::optional<std::vector<int64_t>> integersOf(const Value* value, c10::ScalarType dtype);
 
   bool isComputedFromWeights(const at::Tensor& tensor) const { return recipeOf(tensor) != nullptr; }
+  // Whether the elements of a weight that was loaded in inference mode went into a result.
+  bool readsInferenceTensor() const;
   // The weights whose sizes went into the code.
   const std::vector<at::Tensor>& measured() const { return measured_; }
 

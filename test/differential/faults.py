@@ -92,7 +92,7 @@ FAULTS = [
     Fault("ops/weights/module_watch.cpp", "current_version() == *version_", "enabled()"),
     Fault(
         "passes/module/follow_weights.cpp",
-        "if (place.read && entry == source) continue;",
+        "if (own == source) continue;",
         "continue;",
     ),
     Fault("ops/weights/module_watch.cpp", "addressOf(now[slot.index]) == slot.value", "true"),

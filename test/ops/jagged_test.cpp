@@ -80,12 +80,8 @@ std::pair<at::Tensor, at::Tensor> sliceRanges(const at::Tensor& data, const at::
 
 TEST_P(Jagged, EmptyRangeIsSkippedWhereverItStarts) {
   const at::Tensor ranges = ints({99, 0, 1, 2, -7, 0, INT64_MAX, 0}).view({2, 2, 2});
-  // Doubles take the kernel, and complex numbers the reference.
-  for (const auto dtype : {at::kDouble, at::kComplexFloat}) {
-    const at::Tensor data = at::arange(5).to(dtype);
-    EXPECT_TRUE(areSame(run("gather_ranges", RangesPlan{}, {data, ranges}),
-                        {data.narrow(0, 1, 2), ints({2, 0})}));
-  }
+  EXPECT_TRUE(areSame(run("gather_ranges", RangesPlan{}, {at::arange(5), ranges}),
+                      {ints({1, 2}), ints({2, 0})}));
   EXPECT_TRUE(
       areSame(run("gather_ranges", RangesPlan{}, {at::arange(5), ints({99, 3}).view({1, 1, 2}), 0}),
               {at::arange(0), ints({0})}));

@@ -163,7 +163,9 @@ def test_range_chain_is_one_node(model):
 def test_empty_range_is_skipped_wherever_it_starts():
     ranges = torch.tensor([[[99, 0], [1, 2]], [[-7, 0], [30, 0]]])
     fused = rewrite(gather_scan, [(DATA, ranges)]).module
-    for values, lengths, *_ in (fused(DATA, ranges), torch.ops.fb.gather_ranges(DATA, ranges)):
+    strided = DATA.repeat_interleave(2)[::2]
+    unfused = [torch.ops.fb.gather_ranges(data, ranges) for data in (DATA, strided)]
+    for values, lengths, *_ in (fused(DATA, ranges), *unfused):
         assert (values.tolist(), lengths.tolist()) == ([101, 102], [2, 0])
 
 

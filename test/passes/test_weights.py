@@ -171,14 +171,70 @@ def test_update_of_the_original_reaches_all_weights_or_none():
         assert_equal(fast(*REQUEST), original(*REQUEST) if shares else before)
 
 
-def test_copies_are_apart_and_frozen_ones_are_not():
+def test_deep_copy_is_apart():
     original, fast = pair()
-    deep, frozen, before = copy.deepcopy(fast), torch.jit.freeze(fast), original(*REQUEST)
-    assert is_fast(frozen)
+    deep, before = copy.deepcopy(fast), original(*REQUEST)
     assert_follows(original, fast, UPDATES["in place"])
     assert_equal(deep(*REQUEST), before)
-    assert_equal(frozen(*REQUEST), original(*REQUEST))
-    assert_equal(reloaded(frozen)(*REQUEST), original(*REQUEST))
+
+
+@pytest.mark.parametrize(
+    "change", [UPDATES["assign"], CHANGES["number"]], ids=["weights", "number"]
+)
+def test_frozen_copy_has_what_the_model_had(change):
+    original, fast = pair()
+    assert_follows(original, fast, change)
+    copies = [torch.jit.freeze(fast), torch.jit.freeze(reloaded(fast))]
+    fast.recfuse_refresh()
+    for frozen in (*copies, reloaded(copies[0])):
+        assert_equal(frozen(*REQUEST), original(*REQUEST))
+        assert is_fast(frozen) or change is CHANGES["number"]
+
+
+def test_original_that_was_loaded_in_inference_mode_is_apart():
+    with torch.inference_mode():
+        original = reloaded(torch.jit.script(ReadOnly().eval()))
+        fast, before = recfuse.optimize(original, [REQUEST]), original(*REQUEST)
+        fast(*REQUEST)
+        original.load_state_dict(new_state())
+        assert_equal(fast(*REQUEST), before)
+
+
+def test_statistics_that_training_changes():
+    class Normed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(6)
+
+        def forward(self, ids: Tensor, _: Tensor):
+            return ids * self.norm.running_var.rsqrt()
+
+    def train(module):
+        module.norm.train()(torch.arange(18.0).view(3, 6))
+        module.norm.eval()
+
+    assert_follows(*pair(Normed), train)
+
+
+@torch.jit.interface
+class Head(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        pass
+
+
+def test_other_module_behind_an_interface():
+    class Headed(nn.Module):
+        head: Head
+
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Sequential(nn.ReLU())
+
+        def forward(self, ids: Tensor, _: Tensor):
+            return self.head.forward(ids * 0.5)
+
+    other = torch.jit.script(nn.Sequential(nn.Tanh()).eval())
+    assert_follows(*pair(Headed), lambda module: setattr(module, "head", other))
 
 
 def test_write_through_another_name_for_the_same_memory():

@@ -81,7 +81,7 @@ void writeWeights(const jit::Module& module, std::vector<WeightUpdate> updates) 
   }
   for (const WeightUpdate& update : updates) {
     at::Tensor weight = weightOf(module, update);
-    update.rows ? weight.index_put_({*update.rows}, update.values) : weight.copy_(update.values);
+    update.rows ? weight.index_copy_(0, *update.rows, update.values) : weight.copy_(update.values);
   }
 }
 

@@ -70,8 +70,8 @@ class ModuleState {
   std::string adopt(const IValue& constant);
   const std::vector<std::pair<std::string, IValue>>& adopted() const { return adopted_; }
 
-  void setPath(const at::Tensor& tensor, std::shared_ptr<const StatePath> path) {
-    paths_.try_emplace(tensor.unsafeGetTensorImpl(), std::move(path));
+  void setPath(const at::Tensor& tensor, const std::shared_ptr<const StatePath>& path) {
+    paths_.try_emplace(tensor.unsafeGetTensorImpl(), path);
   }
   // Null unless the specializer found the tensor in the module.
   const StatePath* pathOf(const at::Tensor& tensor) const;

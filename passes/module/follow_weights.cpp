@@ -61,7 +61,7 @@ class PartFinder {
   }
 
   void add(ModulePart part, const IValue& value, Place place) {
-    if (value.isTensor()) return addTensor(std::move(part), value.toTensor(), place);
+    if (value.isTensor()) return addTensor(part, value.toTensor(), place);
     place.read = place.read && state_.isFixed(value);
     // A container's digest covers the plain values and containers inside.
     const bool isChecked = place.read && (!place.inContainer || value.isObject());
@@ -74,7 +74,7 @@ class PartFinder {
     if (!isChecked && plan_.parts.size() == index + 1) plan_.parts.pop_back();
   }
 
-  void addTensor(ModulePart part, const at::Tensor& tensor, Place place) {
+  void addTensor(const ModulePart& part, const at::Tensor& tensor, Place place) {
     const auto entry = constants_.find(tensor);
     if (place.read && !tensor.is_meta()) {
       ModulePart& added = plan_.parts.emplace_back(part);

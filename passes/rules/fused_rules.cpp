@@ -105,7 +105,7 @@ std::optional<Dtype> dtypeOfPermuteJagged(const Call& call) {
 // Its inputs are the plan, the data and the ranges. Its results are values, lengths and offsets.
 std::optional<Shape> shapeOfGatherRanges(const Call& call) {
   if (call.resultIndex() == 0) return call.ranked({call.unknownSize(0)});
-  const Shape lengths = call.ranked({call.facts.size(call.input(2), 0)});
+  Shape lengths = call.ranked({call.facts.size(call.input(2), 0)});
   if (call.resultIndex() == 1) return lengths;
   const auto plan = validPlanOf<RangesPlan>(call);
   return plan && plan->offsets ? std::optional(shapeOfScan(call, *plan->offsets, lengths))

@@ -40,7 +40,7 @@ Abstract Specializer::fromState(const IValue& value, Path path) {
     if (tensor.defined() && (tensor.is_meta() || !tensor.has_storage() || tensor.is_nested()))
       state_.distrust(value);
     if (state_.trusts(value)) {
-      state_.setPath(tensor, std::move(path));
+      state_.setPath(tensor, path);
       return Abstract::of(value);
     }
   } else if (!value.isList() && !value.isGenericDict() && !value.isObject()) {

@@ -44,24 +44,24 @@ def emptied(fields: Request) -> Request:
 
 # A request that is valid, and unlike the samples.
 MISSES = {
-    "offsets_tail": ids_as(torch.int16, "lengths"),
     "towers": emptied,
+    "dlrm": emptied,
     "dlrm_int8": ids_as(torch.int64, "values"),
     "ranker_int8": ids_as(torch.int32, "values"),
 }
 
 
-def uses_stock_lookups(module: ScriptModule, fields: Request) -> bool:
-    with torch.autograd.profiler.profile() as profile:
-        module(fields)
-    return any("embedding" in each.name for each in profile.function_events)
+def misses(module: ScriptModule, fields: Request) -> bool:
+    """Whether the request reaches the call of the general path."""
+    report = recfuse.profile(module, module, inputs=[(fields,)], engine="interpreter", seconds=0)
+    return any(op["kind"] == "prim::CallMethod" for op in report["models"][0]["ops"])
 
 
 def measure(name: str, seconds: float) -> Lineup:
     model = MODELS[name].model()
     fast = recfuse.optimize(model, MODELS[name].samples())
     fields = MISSES[name](request(name, 1)[0])
-    if not uses_stock_lookups(fast, fields):
+    if not misses(fast, fields):
         sys.exit(f"the request to {name} does not miss its guard.")
     ways: Makers = {
         "original": partial(in_python, model.forward),

@@ -6,6 +6,9 @@
 
 namespace recfuse {
 
+// An int that is 0, though torch cannot tell.
+Value* hiddenZero(Node* before);
+
 void keepLoopsInPlace(Graph& graph);
 void keepChecks(Graph& graph);
 void separateResults(Graph& graph);

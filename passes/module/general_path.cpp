@@ -131,6 +131,7 @@ std::shared_ptr<Graph> generalPathOf(const jit::Method& method, ModuleState& sta
   }
   moveKeysToAttribute(*graph, state);
   keepLoopsInPlace(*graph);
+  separateResults(*graph);
   return graph;
 }
 

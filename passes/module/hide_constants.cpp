@@ -8,13 +8,6 @@
 namespace recfuse {
 namespace {
 
-Value* hiddenZero(Node* before) {
-  Value* list = ConstantPool::listIn(*before->owningGraph());
-  const Builder here(before);
-  Value* empty = here.op("aten::__getitem__", {list, here.constant(0)}, c10::TensorType::get());
-  return here.op("aten::numel", empty, c10::IntType::get());
-}
-
 bool isNegativeZero(double number) { return number == 0 && std::signbit(number); }
 
 Value* hiddenFloat(double number, Node* before) {
@@ -51,6 +44,13 @@ void hideBadIndex(Node* read) {
 }
 
 }  // namespace
+
+Value* hiddenZero(Node* before) {
+  Value* list = ConstantPool::listIn(*before->owningGraph());
+  const Builder here(before);
+  Value* empty = here.op("aten::__getitem__", {list, here.constant(0)}, c10::TensorType::get());
+  return here.op("aten::numel", empty, c10::IntType::get());
+}
 
 void hideConstants(Graph& graph) {
   for (Node* node : allNodes(graph.block())) {

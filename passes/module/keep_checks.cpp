@@ -50,6 +50,8 @@ void keepLoopsInPlace(Graph& graph) {
 
 void keepChecks(Graph& graph) {
   for (Node* node : allNodes(graph.block())) {
+    // Saving takes a nameless fork for a part of its user, and puts earlier operands after it.
+    if (node->kind() == c10::prim::fork) node->output()->setDebugName("future");
     if (node->hasUses() || node->outputs().empty() || !node->blocks().empty()) continue;
     // What removeDeadCode() left unused may raise, and torch would drop it. So it would a write to
     // a tensor that it wrongly takes for unused, as after a loop of no trips.

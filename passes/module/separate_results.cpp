@@ -22,6 +22,13 @@ void fetchFromOuterBlock(Node* list) {
   }
 }
 
+// When torch inlines a method, as it does a general path, it removes any simpler way to say this.
+Value* sameAgain(Value* value, Node* before) {
+  const Builder here(before);
+  Value* list = here.list(value->type(), value);
+  return here.op("aten::__getitem__", {list, hiddenZero(before)}, value->type());
+}
+
 }  // namespace
 
 void separateResults(Graph& graph) {
@@ -36,8 +43,7 @@ void separateResults(Graph& graph) {
         Value* result = block->outputs()[i];
         // It moves a block's own values out, so one that is returned twice arrives once as None.
         if (seen.insert(result).second || result->node()->owningBlock() != block) continue;
-        block->replaceOutput(
-            i, Builder(block->return_node()).op("prim::unchecked_cast", result, result->type()));
+        block->replaceOutput(i, sameAgain(result, block->return_node()));
       }
     }
   }

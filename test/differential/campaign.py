@@ -42,12 +42,17 @@ def loaded(file):
     return torch.jit.load(io.BytesIO(file))
 
 
+def prepare(graph):
+    """What torch's executor does before its first run, unless its optimizer is off."""
+    torch._C._jit_pass_inline(graph)
+    torch._C._jit_pass_constant_propagation_immutable_types(graph)
+    torch._C._jit_pass_autocast(graph)
+    torch._C._jit_pass_dce_graph(graph)
+
+
 def plainly(module):
-    """With only what torch's executor does before its first run. The rest would just take time."""
-    torch._C._jit_pass_inline(module.graph)
-    torch._C._jit_pass_constant_propagation_immutable_types(module.graph)
-    torch._C._jit_pass_autocast(module.graph)
-    torch._C._jit_pass_dce_graph(module.graph)
+    """The executor's later optimizations would only take time."""
+    prepare(module.graph)
 
     def call(*arguments):
         with torch.jit.optimized_execution(False):
@@ -115,8 +120,10 @@ def check(body, seed):
     def expect(count):
         return serve(module := loaded(original_file), plainly(module), requests[:count], updates)
 
-    def compare(make_engine, expected):
+    def compare(make_engine, expected, optimizes=True):
         module = loaded(file)
+        if not optimizes and not options["stock_ops"]:
+            prepare(module.recfuse_general_forward.graph)
         actual = serve(module, make_engine(module), requests[: len(expected[0])], updates)
         assert_served_alike(actual, expected)
 
@@ -141,7 +148,7 @@ def check(body, seed):
             if not optimizer_drops_errors():
                 raise
             with torch.jit.optimized_execution(False):
-                compare(make_engine, wanted)
+                compare(make_engine, wanted, optimizes=False)
     fired = {remark["pass"] for remark in report["remarks"] if remark["applied"]}
     return fired, sum(errors_in(expected)), len(requests)
 

@@ -62,7 +62,7 @@ def plainly(module):
 
 
 def errors_in(served):
-    return [outcome.error is not None for outcome in served[0]]
+    return [each.error and each.error.strip().splitlines()[-1] for each in served[0]]
 
 
 def serve(module, engine, requests, updates):
@@ -150,7 +150,7 @@ def check(body, seed):
             with torch.jit.optimized_execution(False):
                 compare(make_engine, wanted, optimizes=False)
     fired = {remark["pass"] for remark in report["remarks"] if remark["applied"]}
-    return fired, sum(errors_in(expected)), len(requests)
+    return fired, sum(map(bool, errors_in(expected))), len(requests)
 
 
 def check_or_describe(seed):

@@ -6,11 +6,12 @@ import functools
 import io
 import multiprocessing
 import random
+import re
 import sys
 import warnings
 from collections import Counter
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from copy import deepcopy
+from dataclasses import replace
 
 import fbgemm_gpu  # noqa: F401
 import torch
@@ -70,9 +71,11 @@ def serve(module, engine, requests, updates):
     outcomes, results = [], []
     for request, update in zip(requests, updates, strict=False):
         update(module)
-        torch.manual_seed(len(outcomes))
+        torch.default_generator.manual_seed(len(outcomes))
         outcome = run(engine, request)
-        outcomes.append(deepcopy(outcome))
+        outcomes.append(
+            replace(outcome, result=outcome.result and [each.clone() for each in outcome.result])
+        )
         results.append(outcome.result)
     return outcomes, results
 
@@ -117,11 +120,17 @@ def check(body, seed):
     if "given" in body or '"] = ' in body:
         compare_writes(original, loaded(file), requests)
 
+    # Each engine must start from the saved state, if anything changes it.
+    has_state = seed % 3 == 0 or re.search(
+        r"neg|self\.(history|counter|warning|learning|kept =)", body
+    )
+    fresh = loaded if has_state else functools.cache(loaded)
+
     def expect(count):
-        return serve(module := loaded(original_file), plainly(module), requests[:count], updates)
+        return serve(module := fresh(original_file), plainly(module), requests[:count], updates)
 
     def compare(make_engine, expected, optimizes=True):
-        module = loaded(file)
+        module = fresh(file) if optimizes else loaded(file)
         if not optimizes and not options["stock_ops"]:
             prepare(module.recfuse_general_forward.graph)
         actual = serve(module, make_engine(module), requests[: len(expected[0])], updates)

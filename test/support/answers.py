@@ -32,9 +32,21 @@ def run(model, request):
         return Outcome(None, str(error), arguments)
 
 
+def is_dense(tensor):
+    return tensor.is_cpu and tensor.layout == torch.strided
+
+
 def assert_equal(actual, expected, exact=True):
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
+        # The usual case, in a tenth of the time.
+        if (
+            is_dense(actual)
+            and is_dense(expected)
+            and actual.dtype == expected.dtype
+            and actual.equal(expected)
+        ):
+            return
         tolerance = {"rtol": 0, "atol": 0} if exact else {}
         torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
     elif isinstance(expected, dict):

@@ -9,7 +9,7 @@ namespace {
 
 // test/runtime/test_engines.py reads this list, and tries each entry with every dtype and layout.
 // Among the others, stack garbles a strided input, div drops precision, diff crashes on an empty
-// tensor, and clamp with tensors for bounds does not promote.
+// tensor, and clamp with tensors for bounds does not promote. to.prim_dtype can crash torch itself.
 const Names kVettedKernels{"aten::add.Scalar",
                            "aten::add.Tensor",
                            "aten::addmm",
@@ -57,7 +57,7 @@ const Names kVettedKernels{"aten::add.Scalar",
                            "aten::to.dtype",
                            "aten::to.other",
                            "aten::to.prim_Device",
-                           "aten::to.prim_dtype",
+
                            "aten::transpose.int",
                            "aten::unsqueeze",
                            "aten::view"};

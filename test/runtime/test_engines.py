@@ -79,7 +79,8 @@ def models_of(overload):
     choices = []
     for each in schema.arguments:
         options = known.get(each.name) or known[str(each.type)]
-        options = options + ["None"] * (each.name == "dtype" and "Optional" in str(each.type))
+        if each.name == "dtype" and "Optional" in str(each.type):
+            options = [*options, "None"]
         choices.append([f"{each.name}=" * each.kwarg_only + option for option in options])
     calls = list(itertools.product(*choices))
     random.Random(0).shuffle(calls)

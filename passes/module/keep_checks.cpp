@@ -32,7 +32,8 @@ bool holdsLoop(Node* node) {
 void keepLoopInPlace(Node* node, Graph& graph) {
   std::vector<Value*> used;
   std::ranges::copy_if(node->outputs(), std::back_inserter(used), &Value::hasUses);
-  if (used.size() != 1 || used[0]->uses().size() != 1) return;
+  // torch's optimizer may yet remove all uses but one.
+  if (used.size() != 1) return;
   // Printing a tuple or an object would be slow, and any check keeps the two apart.
   const TypePtr& type = used[0]->type();
   const bool hasSize = type->containedTypes().empty() || type->kind() == c10::TypeKind::ListType ||

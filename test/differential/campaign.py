@@ -131,7 +131,7 @@ def check(body, seed):
 
     def compare(make_engine, expected, optimizes=True):
         module = fresh(file) if optimizes else loaded(file)
-        if not optimizes and not options["stock_ops"]:
+        if not optimizes and "autocast" in body:
             prepare(module.recfuse_general_forward.graph)
         actual = serve(module, make_engine(module), requests[: len(expected[0])], updates)
         assert_served_alike(actual, expected)

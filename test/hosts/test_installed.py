@@ -1,6 +1,7 @@
 """recfuse outside the checkout: the wheel, the CMake package, and hosts that only load it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ FBGEMM = [
     Path(torch.__file__).parent / "lib" / "libtorch.so",
     *(
         Path(fbgemm_gpu.__file__).with_name(f"fbgemm_gpu_{name}.so")
-        for name in ("py", "tbe_inference", "tbe_utils")
+        for name in ("py", "tbe_inference", "tbe_utils", "tbe_common", "tbe_cache")
     ),
 ]
 
@@ -77,7 +78,9 @@ def test_without_the_plugin_the_host_fails(installed, served):
     result = subprocess.run(
         [installed / "unaware_host", *served, *FBGEMM], capture_output=True, text=True
     )
-    assert "Unknown builtin op: recfuse::" in result.stderr
+    assert re.search(
+        r"Unknown (builtin op: recfuse::|type name \S*recfuse\.Weights)", result.stderr
+    )
 
 
 @pytest.mark.parametrize("way", ["LD_PRELOAD", "linked", "dlopen first", "dlopen last"])
@@ -108,9 +111,20 @@ def test_only_the_public_api_is_exported(installed):
     assert exported("librecfuse.so") == set()
     headers = "".join(path.read_text() for path in (installed / "prefix" / "include").rglob("*.h"))
     assert "recfuse::optimize" in exported("librecfuse_rewrite.so")
-    assert not [
+    # The command and the Python package link the passes from this library, and need a few helpers.
+    helpers = {
+        "Builder",
+        "StateCopier",
+        "allNodes",
+        "asTorchRunsIt",
+        "countNodes",
+        "forEachChild",
+        "inEvalMode",
+    }
+    unlisted = [
         name for name in exported("librecfuse_rewrite.so") if name.split("::")[-1] not in headers
     ]
+    assert {name.split("::")[1] for name in unlisted} <= helpers
 
 
 def test_wheel_rewrites_and_runs_towers(tmp_path, workload_file):

@@ -1,7 +1,7 @@
 # A file's name says how it is built, so a new op needs no line here.
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 file(GLOB simd_sources CONFIGURE_DEPENDS */*_simd.cpp)
-file(GLOB plans CONFIGURE_DEPENDS */*_plan.cpp)
+file(GLOB plans CONFIGURE_DEPENDS */*_plan.cpp lowering/*.cpp)
 list(APPEND plans core/plan_text.cpp offsets/scan_reference.cpp request/request_probe.cpp weights/digest.cpp)
 list(TRANSFORM plans PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/" REGEX "^[^/]")
 list(REMOVE_ITEM sources ${simd_sources} ${plans})

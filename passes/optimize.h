@@ -26,6 +26,8 @@ struct OptimizeOptions {
   std::function<void(std::string_view)> onStep;
   // Attributes such as "head.temperature", which a host will set. The fast path reads them.
   std::vector<std::string> preserve;
+  // Leave out the passes that may round in another way than the original.
+  bool exact = false;
 };
 
 struct Optimized {

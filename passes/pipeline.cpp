@@ -24,12 +24,16 @@ constexpr int64_t kMaxLintedNodes = 1000;
 
 constexpr std::string_view kDropProfilerRanges = "drop_profiler_ranges";
 constexpr std::string_view kSpecialize = "specialize";
+constexpr std::string_view kFoldBatchNorm = "fold_batch_norm";
 
 // Ranges and jagged permutes take their scans before fuse_offsets takes the rest. Lookups take in
-// the fused nodes around them, and only the scans that they leave are grouped.
+// the fused nodes around them. Row programs take in what is left beside those, and only then are
+// the last lookups fused by themselves, and the last scans grouped.
 constexpr std::array kPasses{
     Pass{"merge_duplicates", mergeDuplicates, false},
     Pass{"hoist_invariants", hoistInvariants, false},
+    Pass{"drop_in_place", dropInPlace},
+    Pass{"undo_joins", undoJoins},
     Pass{"expose_lookups", exposeLookups},
     Pass{"fuse_regroup", fuseRegroup},
     Pass{"cache_keyed_regroup", cacheKeyedRegroup},
@@ -38,6 +42,10 @@ constexpr std::array kPasses{
     Pass{"fuse_offsets", fuseOffsets},
     Pass{"fuse_lookups", fuseLookups},
     Pass{"fuse_quantized_lookups", fuseQuantizedLookups},
+    Pass{kComputeOnce, sinkRepeats},
+    Pass{kFuseRows, fuseRows},
+    Pass{"fuse_lookups", fuseRemainingLookups},
+    Pass{kFoldBatchNorm, foldBatchNorm, false},
     Pass{"group_offsets", groupOffsets},
     Pass{"gather_dict_reads", gatherDictReads},
     Pass{"wrap_method_calls", wrapMethodCalls},
@@ -100,7 +108,11 @@ int64_t sizeOf(Graph& graph) {
 
 std::vector<std::string> passNames() {
   std::vector<std::string> names{std::string(kDropProfilerRanges), std::string(kSpecialize)};
-  for (const Pass& pass : kPasses) names.emplace_back(pass.name);
+  for (const Pass& pass : kPasses) {
+    if (std::ranges::count(names, pass.name) == 0) names.emplace_back(pass.name);
+    if (pass.name == kFuseRows)
+      names.insert(names.end(), {std::string(kFuseDense), std::string(kSkipPadding)});
+  }
   return names;
 }
 
@@ -116,6 +128,7 @@ Pipeline::Pipeline(const OptimizeOptions& options) : options_(options) {
 }
 
 bool Pipeline::runs(std::string_view pass) const {
+  if (options_.exact && (pass == kFuseDense || pass == kFoldBatchNorm)) return false;
   return (options_.passes.empty() || std::ranges::count(options_.passes, pass) > 0) &&
          std::ranges::count(options_.skip, pass) == 0;
 }
@@ -180,10 +193,18 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
   Version version;
   const auto fuse = [&](const std::shared_ptr<Graph>& graph, Facts& facts, Remarks& remarks) {
     const bool lints = sizeOf(*graph) <= kMaxLintedNodes;
+    const PassSettings settings{samples,
+                                facts.assumptions().enabled() ? device : DeviceRule::Any,
+                                runs(kFuseRows),
+                                runs(kFuseDense),
+                                runs(kComputeOnce),
+                                runs(kSkipPadding)};
     for (const Pass& pass : kPasses) {
-      if (!runs(pass.name) || (pass.emitsOurOps && options_.stockOps)) continue;
+      const bool isWanted = pass.name == kFuseRows ? settings.makesRowPrograms() : runs(pass.name);
+      if (!isWanted || (pass.emitsOurOps && options_.stockOps)) continue;
       remarks.beginPass(pass.name);
-      Rewriter rewriter(*graph, facts, remarks, shared.state, shared.constants, shared.recipes);
+      Rewriter rewriter(*graph, facts, remarks, shared.state, shared.constants, shared.recipes,
+                        settings);
       pass.run(rewriter);
       rewriter.finish();
       removeDeadCode(*graph, facts);

@@ -2,7 +2,6 @@
 
 #include <torch/csrc/jit/runtime/operator.h>
 
-#include <bit>
 #include <ranges>
 
 #include "ops/weights/digest.h"
@@ -10,32 +9,14 @@
 namespace recfuse {
 namespace {
 
-c10::IValue valueOfOperand(const Operand& operand, const c10::TypePtr& formal,
-                           const std::vector<at::Tensor>& entries) {
-  switch (operand.kind) {
-    case Operand::Kind::None: return {};
-    case Operand::Kind::Bool: return operand.number != 0;
-    case Operand::Kind::Int: return operand.number;
-    case Operand::Kind::Float: return std::bit_cast<double>(operand.number);
-    case Operand::Kind::Text: return operand.text;
-    case Operand::Kind::Entry: return entries[static_cast<size_t>(operand.number)];
-    case Operand::Kind::ModelDevice: return entries[0].device();
-    case Operand::Kind::List: break;
-  }
-  if (formal->kind() == c10::TypeKind::OptionalType)
-    return valueOfOperand(operand, formal->containedType(0), entries);
-  c10::impl::GenericList list(formal->expect<c10::ListType>()->getElementType());
-  for (const Operand& item : operand.items) list.push_back(valueOfOperand(item, formal, entries));
-  return list;
-}
-
 void runStep(const WeightStep& step, std::vector<at::Tensor>& entries) {
   const auto op = torch::jit::findOperatorFor({step.op, step.overload});
   TORCH_CHECK(op && op->hasOperation() && op->schema().arguments().size() == step.operands.size(),
               "this torch lacks ", step.op, ".", step.overload);
   torch::jit::Stack stack;
   for (const c10::Argument& formal : op->schema().arguments())
-    stack.push_back(valueOfOperand(step.operands[stack.size()], formal.type(), entries));
+    stack.push_back(valueOfOperand(step.operands[stack.size()], formal.type(), entries[0].device(),
+                                   [&](size_t entry) { return entries[entry]; }));
   op->schema().checkAndNormalizeInputs<c10::Type>(stack);
   op->getOperation()(stack);
   const std::vector<at::Tensor> made = tensorsIn(stack);

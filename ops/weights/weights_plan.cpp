@@ -13,37 +13,6 @@ std::optional<size_t> readOptionalEntry(PlanReader& reader, const WeightsPlan& p
 
 int64_t readDigest(PlanReader& reader) { return reader.integer("digest", 0, INT64_MAX); }
 
-void writeOperands(PlanWriter& writer, const std::vector<Operand>& operands) {
-  writer.count(operands.size());
-  for (const Operand& operand : operands) {
-    writer.choice(operand.kind);
-    if (operand.kind == Operand::Kind::List) {
-      writeOperands(writer, operand.items);
-    } else if (operand.kind == Operand::Kind::Text) {
-      writer.text(operand.text);
-    } else {
-      writer.integer(operand.number);
-    }
-  }
-}
-
-std::vector<Operand> readOperands(PlanReader& reader, const WeightsPlan& plan, Operand::Kind last) {
-  std::vector<Operand> operands(reader.count("operand count"));
-  for (Operand& operand : operands) {
-    operand.kind = reader.choice("operand kind", last);
-    if (operand.kind == Operand::Kind::List) {
-      operand.items = readOperands(reader, plan, Operand::Kind::ModelDevice);
-    } else if (operand.kind == Operand::Kind::Text) {
-      operand.text = reader.text("operand");
-    } else if (operand.kind == Operand::Kind::Entry) {
-      operand.number = static_cast<int64_t>(reader.index("operand", plan.entryCount));
-    } else {
-      operand.number = reader.integer("operand", INT64_MIN, INT64_MAX);
-    }
-  }
-  return operands;
-}
-
 }  // namespace
 
 std::string WeightsPlan::pathOf(size_t part) const {
@@ -86,8 +55,7 @@ WeightsPlan WeightsPlan::read(PlanReader& reader) {
     source = {reader.index("source", plan.entryCount), readDigest(reader)};
   plan.steps.resize(reader.count("step count"));
   for (WeightStep& step : plan.steps) {
-    step = {reader.text("op"), reader.text("overload"),
-            readOperands(reader, plan, Operand::Kind::List)};
+    step = {reader.text("op"), reader.text("overload"), readOperands(reader, plan.entryCount)};
     step.results.resize(reader.count("result count"));
     for (StepResult& result : step.results)
       result = {readOptionalEntry(reader, plan), readDigest(reader), reader.flag("keeping")};

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/core/plan_text.h"
+#include "ops/core/operand_plan.h"
 
 namespace recfuse {
 
@@ -34,14 +34,6 @@ struct WeightSource {
   size_t entry = 0;
   // Of the elements, if the code holds them.
   int64_t digest = kAnyDigest;
-};
-
-struct Operand {
-  enum class Kind : uint8_t { None, Bool, Int, Float, Text, Entry, ModelDevice, List };
-  Kind kind = Kind::None;
-  int64_t number = 0;  // for a Float, its bits
-  std::string text;
-  std::vector<Operand> items;
 };
 
 struct StepResult {
@@ -74,14 +66,5 @@ struct WeightsPlan {
   void write(PlanWriter& writer) const;
   static WeightsPlan read(PlanReader& reader);
 };
-
-// Calls `visit` with each entry that the step reads.
-template <class Visit>
-void forEachEntry(const std::vector<Operand>& operands, const Visit& visit) {
-  for (const Operand& operand : operands) {
-    if (operand.kind == Operand::Kind::Entry) visit(static_cast<size_t>(operand.number));
-    forEachEntry(operand.items, visit);
-  }
-}
 
 }  // namespace recfuse

@@ -22,6 +22,8 @@ class Aliases {
   bool layoutIsRead(Value* tensor) const { return groupOf(tensor).layoutRead; }
   // By view(), which refuses some strides.
   bool isViewed(Value* tensor) const { return groupOf(tensor).viewed; }
+  bool mayAlias(Value* a, Value* b) const { return find(a) == find(b); }
+  const std::vector<Node*>& writersOf(Value* tensor) const { return groupOf(tensor).writers; }
   // It may belong to the request or the module.
   bool isShared(Value* value) const { return find(value) == root(kOutside); }
   // It may outlive the call.

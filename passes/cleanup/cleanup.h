@@ -10,6 +10,7 @@ void dropProfilerRanges(Graph& graph, Remarks& remarks);
 
 void mergeDuplicates(Rewriter& rewriter);
 void hoistInvariants(Rewriter& rewriter);
+void dropInPlace(Rewriter& rewriter);
 
 // Runs after each pass, and cannot be skipped.
 void removeDeadCode(Graph& graph, Facts& facts);

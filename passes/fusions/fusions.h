@@ -5,6 +5,7 @@
 
 namespace recfuse {
 
+void undoJoins(Rewriter& rewriter);
 void exposeLookups(Rewriter& rewriter);
 void fuseRegroup(Rewriter& rewriter);
 void cacheKeyedRegroup(Rewriter& rewriter);
@@ -13,6 +14,10 @@ void fuseJaggedPermute(Rewriter& rewriter);
 void fuseOffsets(Rewriter& rewriter);
 void fuseLookups(Rewriter& rewriter);
 void fuseQuantizedLookups(Rewriter& rewriter);
+void sinkRepeats(Rewriter& rewriter);
+void fuseRows(Rewriter& rewriter);
+void fuseRemainingLookups(Rewriter& rewriter);
+void foldBatchNorm(Rewriter& rewriter);
 void groupOffsets(Rewriter& rewriter);
 void gatherDictReads(Rewriter& rewriter);
 void wrapMethodCalls(Rewriter& rewriter);

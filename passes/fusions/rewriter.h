@@ -5,6 +5,7 @@
 #include "passes/analysis/aliases.h"
 #include "passes/analysis/facts.h"
 #include "passes/analysis/module_state.h"
+#include "passes/fusions/settings.h"
 #include "passes/ir/remarks.h"
 #include "passes/specializer/recipes.h"
 
@@ -14,13 +15,14 @@ namespace recfuse {
 class Rewriter {
  public:
   Rewriter(Graph& graph, Facts& facts, Remarks& remarks, const ModuleState& state,
-           ConstantPool& constants, Recipes& recipes)
+           ConstantPool& constants, Recipes& recipes, const PassSettings& settings)
       : graph(graph),
         facts(facts),
         remarks(remarks),
         state(state),
         constants(constants),
         recipes(recipes),
+        settings(settings),
         aliases(aliases_),
         aliases_(graph) {}
   Rewriter(const Rewriter&) = delete;
@@ -44,6 +46,7 @@ class Rewriter {
   ConstantPool& constants;
   // A pass reads the elements of a constant only through this.
   Recipes& recipes;
+  const PassSettings& settings;
   // Of the graph as the pass receives it.
   const Aliases& aliases;
 

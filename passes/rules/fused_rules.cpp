@@ -176,7 +176,9 @@ const RuleRows kFusedRules{
       .returns = noInput,
       .shape = shapeOfPooledLookup,
       .dtype = dtypeOfPooledLookup}},
-    {{"recfuse::regroup_by_keys", "recfuse::regroup_plan", "recfuse::request_matches"},
+    {fusedNames("row_program"), {.traits = kAnyFirstInput, .returns = noInput}},
+    {{"recfuse::regroup_by_keys", "recfuse::regroup_plan", "recfuse::row_cache",
+      "recfuse::request_matches"},
      {.returns = noInput}},
     {{"recfuse::current_weights", "recfuse::dict_values"}, {}},
 };

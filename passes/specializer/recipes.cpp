@@ -1,7 +1,6 @@
 #include "passes/specializer/recipes.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 
 #include "ops/weights/digest.h"
@@ -30,21 +29,14 @@ std::string keyOfValues(c10::ArrayRef<IValue> values) {
   return key;
 }
 
-bool fitsInPlan(const IValue& value) {
-  return value.isNone() || value.isBool() || value.isInt() || value.isDouble() ||
-         value.isString() || value.isTensor() || value.isDevice();
-}
+bool fitsInPlan(const IValue& value) { return value.isTensor() || literalOperand(value); }
 
 Operand operandOf(const IValue& value, ConstantPool& constants) {
   using Kind = Operand::Kind;
-  if (value.isBool()) return {Kind::Bool, value.toBool() ? 1 : 0};
-  if (value.isInt()) return {Kind::Int, value.toInt()};
-  if (value.isDouble()) return {Kind::Float, std::bit_cast<int64_t>(value.toDouble())};
-  if (value.isString()) return {Kind::Text, 0, value.toStringRef()};
-  if (value.isDevice()) return {Kind::ModelDevice};
+  if (const auto literal = literalOperand(value)) return *literal;
   if (value.isTensor())
     return {Kind::Entry, static_cast<int64_t>(constants.indexOf(value.toTensor()))};
-  Operand operand{value.isList() ? Kind::List : Kind::None};
+  Operand operand{Kind::List};
   for (const IValue& item : itemsIn(value)) operand.items.push_back(operandOf(item, constants));
   return operand;
 }
@@ -109,6 +101,16 @@ bool Recipes::run(Node* node, jit::Stack& stack, bool namesHost) {
     return true;
   }
   return tryRun(node, stack);
+}
+
+std::optional<at::Tensor> Recipes::compute(std::string_view op, jit::Stack arguments) {
+  // Only its types matter, which choose the overload.
+  Graph graph;
+  const auto inputs = c10::fmap(arguments, [&](const IValue& argument) {
+    return graph.addInput()->setType(plainType(argument.type()));
+  });
+  Node* call = Builder(graph.return_node()).node(op, inputs, {c10::TensorType::get()});
+  return run(call, arguments, false) ? std::optional(arguments[0].toTensor()) : std::nullopt;
 }
 
 bool Recipes::canRepeat(Node* node, const jit::Stack& inputs, bool namesHost) const {

@@ -22,6 +22,9 @@ class Recipes {
   // of a tensor that stays on the CPU.
   bool run(Node* node, jit::Stack& stack, bool namesHost);
 
+  // The result of an op on constants, on the same terms.
+  std::optional<at::Tensor> compute(std::string_view op, jit::Stack arguments);
+
   // Asks to build the tensor's elements into the code, which then holds only while they do. That is
   // granted for integers, which describe a model, and not for floats, which training changes.
   bool relyOnElements(const at::Tensor& tensor);

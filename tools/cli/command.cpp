@@ -38,6 +38,7 @@ void Command::addDevice() {
 void Command::addRewriteOptions() {
   app_.add_flag("--stock-ops", rewrite_.stockOps,
                 "Emit no recfuse op, for a server that cannot load the plugin");
+  app_.add_flag("--exact", rewrite_.exact, "Leave out the passes that may round in another way");
   app_.add_option("--passes", rewrite_.passes, "Run only these passes")
       ->delimiter(',')
       ->type_name("A,B")

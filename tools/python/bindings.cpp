@@ -46,7 +46,8 @@ std::tuple<IValue, std::string> optimizeModel(const IValue& model, const IValue&
                                              .stockOps = options.at("stock_ops"),
                                              .passes = options.at("passes"),
                                              .skip = options.at("skip"),
-                                             .preserve = options.at("preserve")});
+                                             .preserve = options.at("preserve"),
+                                             .exact = options.at("exact")});
   return {result.module._ivalue(), dump(toJson(result.report))};
 }
 

@@ -44,10 +44,23 @@ std::optional<std::string> obstacleTo(Node* lookup, Rewriter& rewriter) {
   return std::nullopt;
 }
 
+// A row program would also take in the nodes that make the ids or the offsets of each feature.
+bool suitsRowProgram(Node* lookup, const PassSettings& settings) {
+  if (!settings.makesRowPrograms() || !settings.fusesLookups || settings.samples.empty())
+    return false;
+  Node* maker = lookup->input(1)->node();
+  if (isOp(lookup, "aten::embedding_bag"))
+    return isOp(lookup->input(2)->node(), "aten::arange") ||
+           (isOp(maker, "aten::to") && maker->input(0)->node()->kind() == c10::aten::__getitem__);
+  if (Node* list = unpackedFrom(lookup->input(1))) return isOp(list, "aten::unbind");
+  return maker->kind().is_aten() && maker->kind() != c10::aten::__getitem__;
+}
+
 // Builds one fused node, in the place of `anchor`.
 class LookupFuser {
  public:
-  LookupFuser(Rewriter& rewriter, Node* anchor) : rewriter_(rewriter), anchor_(anchor) {}
+  LookupFuser(Rewriter& rewriter, Node* anchor, bool isLastChance)
+      : rewriter_(rewriter), anchor_(anchor), isLastChance_(isLastChance) {}
 
   bool fuseRegrouping() {
     const auto columns = planOf<ColumnPlan>(anchor_);
@@ -92,11 +105,14 @@ class LookupFuser {
 
   bool canPool(Value* source) {
     Node* lookup = source->node();
-    if (lookupBehind(source) != lookup || obstacleTo(lookup, rewriter_)) return false;
+    if (lookupBehind(source) != lookup ||
+        (!isLastChance_ && suitsRowProgram(lookup, rewriter_.settings)) ||
+        obstacleTo(lookup, rewriter_))
+      return false;
     const char* reason = nullptr;
     if (!rewriter_.aliases.canMove(lookup, anchor_)) reason = "something is written between them";
     if (onlyUser(source) != anchor_->input(1)->node()) reason = "its result has other users";
-    if (reason != nullptr)
+    if (reason != nullptr && isLastChance_ == isOp(lookup, "aten::embedding"))
       rewriter_.remarks.declined(lookup, "a lookup stays apart from its cat: {}", reason);
     return reason == nullptr;
   }
@@ -216,6 +232,7 @@ class LookupFuser {
 
   Rewriter& rewriter_;
   Node* anchor_;
+  bool isLastChance_;
 
   LookupPlan plan_;
   std::vector<Value*> inputs_;
@@ -224,24 +241,27 @@ class LookupFuser {
   size_t scans_ = 0;
 };
 
-}  // namespace
-
-void fuseLookups(Rewriter& rewriter) {
+void fuseAll(Rewriter& rewriter, bool isLastChance) {
   rewriter.tryEach([&](Node* node) {
-    return isFused(node, "regroup") && LookupFuser(rewriter, node).fuseRegrouping();
+    return isFused(node, "regroup") && LookupFuser(rewriter, node, isLastChance).fuseRegrouping();
   });
   rewriter.tryEach([&](Node* node) {
-    if (node->outputs().empty() || lookupBehind(node->output(0)) != node) return false;
+    if (node->outputs().empty() || lookupBehind(node->output(0)) != node ||
+        (!isLastChance && suitsRowProgram(node, rewriter.settings)))
+      return false;
     auto obstacle = obstacleTo(node, rewriter);
     if (!obstacle && isOp(node, "aten::embedding"))
       obstacle = "it only copies rows, and goes into no cat";
-    if (obstacle) {
-      rewriter.remarks.declined(node, "a lookup stays: {}", *obstacle);
-      return false;
-    }
-    LookupFuser(rewriter, node).fuseAlone();
-    return true;
+    if (obstacle && isLastChance) rewriter.remarks.declined(node, "a lookup stays: {}", *obstacle);
+    if (!obstacle) LookupFuser(rewriter, node, isLastChance).fuseAlone();
+    return !obstacle;
   });
 }
+
+}  // namespace
+
+void fuseLookups(Rewriter& rewriter) { fuseAll(rewriter, false); }
+
+void fuseRemainingLookups(Rewriter& rewriter) { fuseAll(rewriter, true); }
 
 }  // namespace recfuse

@@ -25,10 +25,11 @@ def _rewrite(
     passes: Sequence[str],
     skip: Sequence[str],
     preserve: Sequence[str] = (),
+    exact: bool = False,
 ) -> tuple[torch.jit.ScriptModule, Result]:
     names = {"passes": passes, "skip": skip, "preserve": preserve}
     lists = {key: [each] if isinstance(each, str) else list(each) for key, each in names.items()}
-    options = json.dumps({"stock_ops": stock_ops, **lists})
+    options = json.dumps({"stock_ops": stock_ops, "exact": exact, **lists})
     rewritten, report = tools.optimize(native_model(model), native_requests(inputs), options)
     module = (
         rewritten if isinstance(rewritten, torch.jit.ScriptModule) else wrap_cpp_module(rewritten)
@@ -44,6 +45,7 @@ def optimize(
     passes: Sequence[str] = (),
     skip: Sequence[str] = (),
     preserve: Sequence[str] = (),
+    exact: bool = False,
     check: bool = True,
 ) -> torch.jit.ScriptModule:
     """Returns a faster module with the same answers. `module` stays as it was.
@@ -51,8 +53,9 @@ def optimize(
     `example_inputs` is a list of argument tuples for forward. They guide the rewrite, and with
     `check` they verify it, on copies of both modules; a difference raises MismatchError.
     `preserve` names attributes that the server will set, such as "head.temperature".
+    Sums may round in another way than the original's, unless `exact`.
     """
-    rewritten, _ = _rewrite(module, example_inputs, stock_ops, passes, skip, preserve)
+    rewritten, _ = _rewrite(module, example_inputs, stock_ops, passes, skip, preserve, exact)
     if check and example_inputs is not None and native_requests(example_inputs):
         verdict = _verify(module, rewritten, example_inputs, device="cpu", exact=False, eval=True)
         if not verdict["ok"]:
@@ -68,9 +71,10 @@ def explain(
     passes: Sequence[str] = (),
     skip: Sequence[str] = (),
     preserve: Sequence[str] = (),
+    exact: bool = False,
 ) -> Result:
     """What optimize would do: node counts, the guard, and a remark for each (near) match."""
-    return _rewrite(module, example_inputs, stock_ops, passes, skip, preserve)[1]
+    return _rewrite(module, example_inputs, stock_ops, passes, skip, preserve, exact)[1]
 
 
 def verify(

@@ -1,0 +1,92 @@
+// Casts, and arithmetic on ids and lengths. There is too little of it to need vectors.
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+
+#include "ops/rows/row_jobs.h"
+
+namespace recfuse::rows {
+namespace {
+
+template <class T>
+const T* elementsOf(const Stream& stream, int64_t row) {
+  return reinterpret_cast<const T*>(
+      stream.data + (stream.rowIndex != nullptr ? stream.rowIndex[row] : row) * stream.rowStride);
+}
+
+template <class From, class To>
+bool convertEach(const RowJob job) {
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const From* from = elementsOf<From>(job.in[0], row);
+    To* to = reinterpret_cast<To*>(job.out + row * job.outStride);
+    for (int64_t i = 0; i < job.groups; ++i) {
+      const From value = from[job.in[0].offsets[i]];
+      if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
+        constexpr auto kLimit = static_cast<From>(uint64_t{1} << (sizeof(To) * 8 - 1));
+        if (!(std::abs(value) < kLimit)) return false;
+      }
+      to[i] = static_cast<To>(value);
+    }
+  }
+  return true;
+}
+
+template <class Body>
+bool withElementType(Storage storage, const Body& body) {
+  switch (storage) {
+    case Storage::F32: return body(float{});
+    case Storage::I64: return body(int64_t{});
+    case Storage::I32: return body(int32_t{});
+    case Storage::F64: return body(double{});
+    default: return body(uint8_t{});
+  }
+}
+
+template <class Function>
+void mapEach(const RowJob job, const Function& function) {
+  const Stream& last = job.in[job.operation == Operation::Where ? 2 : 1];
+  for (int64_t row = 0; row < job.rows; ++row) {
+    auto* to = reinterpret_cast<int64_t*>(job.out + row * job.outStride);
+    for (int64_t group = 0; group < job.groups; ++group) {
+      const auto operand = [&](const Stream& in) {
+        return [from = elementsOf<int64_t>(in, row) + in.offsets[group],
+                step = in.splat ? 0 : 1](int64_t i) { return from[i * step]; };
+      };
+      const auto a = operand(job.in[0]);
+      const auto b = operand(job.in[1]);
+      const auto c = operand(last);
+      for (int64_t i = 0; i < job.width; ++i) *to++ = function(a(i), b(i), c(i));
+    }
+  }
+}
+
+}  // namespace
+
+bool convertElements(const RowJob& job) {
+  return withElementType(job.in[0].storage, [&]<class From>(From) {
+    return withElementType(job.storage, [&]<class To>(To) { return convertEach<From, To>(job); });
+  });
+}
+
+void mapIntegers(const RowJob& job) {
+  using I = int64_t;
+  using Wrapping = uint64_t;
+  switch (job.operation) {
+    case Operation::Add: return mapEach(job, [](Wrapping a, Wrapping b, I) { return a + b; });
+    case Operation::Sub: return mapEach(job, [](Wrapping a, Wrapping b, I) { return a - b; });
+    case Operation::Mul: return mapEach(job, [](Wrapping a, Wrapping b, I) { return a * b; });
+    // The divisor is a positive constant.
+    case Operation::Remainder:
+      return mapEach(job, [](I a, I b, I) { return a % b < 0 ? a % b + b : a % b; });
+    case Operation::Max: return mapEach(job, [](I a, I b, I) { return std::max(a, b); });
+    case Operation::Min: return mapEach(job, [](I a, I b, I) { return std::min(a, b); });
+    case Operation::Less: return mapEach(job, [](I a, I b, I) { return a < b; });
+    case Operation::AtMost: return mapEach(job, [](I a, I b, I) { return a <= b; });
+    case Operation::Equal: return mapEach(job, [](I a, I b, I) { return a == b; });
+    case Operation::Unequal: return mapEach(job, [](I a, I b, I) { return a != b; });
+    case Operation::Where: return mapEach(job, [](I test, I a, I b) { return test != 0 ? a : b; });
+    default: __builtin_trap();
+  }
+}
+
+}  // namespace recfuse::rows

@@ -1,0 +1,260 @@
+// Matrix products. A tile of the result stays in registers while a chunk of the depth goes by.
+//
+// Each sum has one order, whichever tile its row falls in, so the threads do not change its bits.
+#include "ops/rows/row_lanes.h"
+
+namespace recfuse::rows::RECFUSE_SIMD {
+namespace {
+
+constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 2;
+// A chunk of a panel fits the first cache. Summing it from zero also rounds less than one long sum.
+constexpr int64_t kChunk = 128;
+constexpr int64_t kBlockRows = 192;
+
+// The rows that take part, wherever they lie.
+struct RowBlock {
+  const float* in[kBlockRows];
+  float* out[kBlockRows];
+  const float* addends[2][kBlockRows];
+  int64_t rows = 0;
+  int addendCount = 0;
+};
+
+struct Chunk {
+  const float* weights;  // its first row
+  int64_t stride;
+  int64_t start;  // in the depth
+  int64_t depth;
+  int64_t column;
+  int64_t lastLanes;      // of its last vector
+  const Weights* ending;  // for the last chunk of a packed product
+};
+
+template <int Rows, int Vectors>
+RECFUSE_INLINE void storeTile(Floats (&sums)[Rows][Vectors], const RowBlock& block, int64_t first,
+                              const Chunk& chunk) {
+  const int64_t column = chunk.column;
+  const int64_t lastLanes = chunk.lastLanes;
+  const auto forEach = [&](const auto& visit) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) visit(sums[r][v], first + r, v);
+    }
+  };
+  const auto read = [&](const float* row, int v) {
+    const float* from = row + column + v * kLanes;
+    return v + 1 < Vectors ? load<Floats>(from) : loadFirst(from, lastLanes);
+  };
+  if (chunk.start > 0)
+    forEach([&](Floats& sum, int64_t row, int v) { sum += read(block.out[row], v); });
+  if (const Weights* ending = chunk.ending) {
+    for (int i = 0; i < block.addendCount; ++i)
+      forEach([&](Floats& sum, int64_t row, int v) { sum += read(block.addends[i][row], v); });
+    if (ending->scale != nullptr) {
+      forEach([&](Floats& sum, int64_t, int v) {
+        sum = addProduct(sum, read(ending->scale, v), read(ending->shift, v));
+      });
+    }
+    if (ending->relu) forEach([&](Floats& sum, int64_t, int) { sum = rectify(sum); });
+  }
+  float* out[Rows];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) out[r] = block.out[first + r] + column;
+  forEach([&](Floats& sum, int64_t row, int v) {
+    float* to = out[row - first] + v * kLanes;
+    v + 1 < Vectors ? store(to, sum) : storeFirst(to, sum, lastLanes);
+  });
+}
+
+// It also fetches a line of `ahead` for each step of the depth.
+template <int Rows, int Vectors>
+__attribute__((noinline)) void multiplyTile(const RowBlock& block, int64_t first,
+                                            const Chunk& chunk, uintptr_t ahead) {
+  Floats sums[Rows][Vectors] = {};
+  const float* in[Rows];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) in[r] = block.in[first + r] + chunk.start;
+  const float* weights = chunk.weights;
+  const int64_t stride = chunk.stride;
+  const int64_t depth = chunk.depth;
+  int64_t k = 0;
+  do {  // NOLINT(cppcoreguidelines-avoid-do-while): GCC spills the sums if the loop may not run
+    Floats columns[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) columns[v] = load<Floats>(weights + v * kLanes);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + k * 64), 0, 2);
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const Floats value = all(in[r][k]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = addProduct(value, columns[v], sums[r][v]);
+    }
+    weights += stride;
+  } while (++k < depth);
+  storeTile<Rows, Vectors>(sums, block, first, chunk);
+}
+
+// One row has too few sums to hide their latency, so four take turns.
+template <int Vectors>
+__attribute__((noinline)) void multiplyAlone(const RowBlock& block, const Chunk& chunk) {
+  constexpr int kTurns = 4;
+  Floats parts[kTurns][Vectors] = {};
+  const float* in = block.in[0] + chunk.start;
+  const auto add = [&](int turn, int64_t k) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      parts[turn][v] = addProduct(
+          all(in[k]), load<Floats>(chunk.weights + k * chunk.stride + v * kLanes), parts[turn][v]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + kTurns <= chunk.depth; k += kTurns) {
+#pragma GCC unroll 4
+    for (int turn = 0; turn < kTurns; ++turn) add(turn, k + turn);
+  }
+  for (; k < chunk.depth; ++k) add(0, k);
+  Floats sums[1][Vectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < Vectors; ++v)
+    sums[0][v] = (parts[0][v] + parts[1][v]) + (parts[2][v] + parts[3][v]);
+  storeTile<1, Vectors>(sums, block, 0, chunk);
+}
+
+template <int Vectors = kPanelVectors>
+void multiplyChunk(const RowBlock& block, const Chunk& chunk, int64_t vectors, bool alone) {
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) return multiplyChunk<Vectors - 1>(block, chunk, vectors, alone);
+  }
+  if (alone) return multiplyAlone<Vectors>(block, chunk);
+  constexpr int kRows = Vectors == kPanelVectors ? 6 : 8;
+  // The first tiles fetch the next chunk, which lies right behind this one.
+  const auto here = reinterpret_cast<uintptr_t>(chunk.weights);
+  const uintptr_t bytes = chunk.depth * chunk.stride * 4;
+  uintptr_t fetched = 0;
+  const auto ahead = [&] {
+    const uintptr_t line = fetched < bytes ? here + bytes + fetched : here;
+    fetched += chunk.depth * 64;
+    return line;
+  };
+  int64_t row = 0;
+  // A rest of two rows joins the tile before it, as two tiles of four.
+  for (; block.rows - row >= kRows && (kRows == 8 || block.rows - row != 8); row += kRows)
+    multiplyTile<kRows, Vectors>(block, row, chunk, ahead());
+  for (; block.rows - row >= 4; row += 4) multiplyTile<4, Vectors>(block, row, chunk, ahead());
+  for (; block.rows - row >= 2; row += 2) multiplyTile<2, Vectors>(block, row, chunk, ahead());
+  if (row < block.rows) multiplyTile<1, Vectors>(block, row, chunk, ahead());
+}
+
+void multiplyPanel(const RowBlock& block, const float* panel, int64_t stride, int64_t depth,
+                   int64_t column, int64_t width, const Weights* weights) {
+  const int64_t vectors = (width + kLanes - 1) / kLanes;
+  const bool alone = weights != nullptr && weights->alone;
+  for (int64_t start = 0; start < depth;) {
+    // A short rest is not worth a chunk.
+    const int64_t taken = depth - start < kChunk + kChunk / 4 ? depth - start : kChunk;
+    multiplyChunk(block,
+                  {panel + start * stride, stride, start, taken, column,
+                   width - (vectors - 1) * kLanes, start + taken == depth ? weights : nullptr},
+                  vectors, alone);
+    start += taken;
+  }
+}
+
+// The lanes run along the depth here, so that one output wastes none.
+template <int Rows>
+void multiplyNarrow(const RowBlock& block, int64_t first, const RowJob& job,
+                    const Weights& weights) {
+  for (int64_t column = 0; column < job.width; ++column) {
+    const float* factors = weights.packed + column * job.depth;
+    Floats sums[Rows] = {};
+    const auto add = [&](const auto& read) __attribute__((always_inline)) {
+      const Floats own = read(factors);
+#pragma GCC unroll 4
+      for (int r = 0; r < Rows; ++r) sums[r] = addProduct(read(block.in[first + r]), own, sums[r]);
+    };
+    int64_t k = 0;
+    for (; k + kLanes <= job.depth; k += kLanes)
+      add([&](const float* row) { return load<Floats>(row + k); });
+    if (k < job.depth) add([&](const float* row) { return loadFirst(row + k, job.depth - k); });
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r) {
+      float sum = sumOfLanes(sums[r]);
+      for (int i = 0; i < block.addendCount; ++i) sum += block.addends[i][first + r][column];
+      if (weights.scale != nullptr) sum = sum * weights.scale[column] + weights.shift[column];
+      block.out[first + r][column] = weights.relu && sum < 0 ? 0 : sum;
+    }
+  }
+}
+
+void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weights) {
+  if (job.width < kNarrowProduct) {
+    int64_t row = 0;
+    for (; row + 4 <= block.rows; row += 4) multiplyNarrow<4>(block, row, job, weights);
+    for (; row < block.rows; ++row) multiplyNarrow<1>(block, row, job, weights);
+    return;
+  }
+  const PanelShape shape = panelShape();
+  int64_t start = shape.startOf(weights.firstPanel, job.width);
+  for (int64_t panel = weights.firstPanel; panel < weights.endPanel; ++panel) {
+    const int64_t end = shape.startOf(panel + 1, job.width);
+    multiplyPanel(block, weights.packed + start * job.depth, end - start, job.depth, start,
+                  (end < job.width ? end : job.width) - start, &weights);
+    start = end;
+  }
+}
+
+}  // namespace
+
+PanelShape panelShape() { return {kLanes, kPanelVectors}; }
+
+void multiplyPacked(const RowJob& job, const Weights& weights) {
+  RowBlock block;
+  block.addendCount = job.in[2].data != nullptr ? 2 : job.in[1].data != nullptr ? 1 : 0;
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const Stream& needed = job.in[3];
+    if (needed.data != nullptr &&
+        (rowOf(needed, row)[needed.offsets[0]] != 0) != weights.neededIf) {
+      if (weights.firstPanel == 0)
+        __builtin_memset(resultRow(job, row), 0, job.groups * job.width * 4);
+      continue;
+    }
+    for (int64_t group = 0; group < job.groups; ++group) {
+      block.in[block.rows] = rowOf(job.in[0], row) + job.in[0].offsets[group];
+      block.out[block.rows] = resultRow(job, row) + group * job.width;
+      for (int i = 0; i < block.addendCount; ++i)
+        block.addends[i][block.rows] = rowOf(job.in[i + 1], row) + job.in[i + 1].offsets[group];
+      if (++block.rows < kBlockRows) continue;
+      multiplyBlock(block, job, weights);
+      block.rows = 0;
+    }
+  }
+  if (block.rows > 0) multiplyBlock(block, job, weights);
+}
+
+void multiplyWithinRows(const RowJob& job, int64_t matrices) {
+  constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
+  const int64_t height = job.groups / matrices;
+  const int64_t stride = (job.width + kPaddedColumns - 1) / kPaddedColumns * kPaddedColumns;
+  RowBlock block;
+  for (int64_t row = 0; row < job.rows; ++row) {
+    for (int64_t matrix = 0, group = 0; matrix < matrices; ++matrix) {
+      const float* right = rowOf(job.in[1], row) + job.in[1].offsets[matrix];
+      for (int64_t left = height; left > 0; left -= block.rows) {
+        block.rows = left < kBlockRows ? left : kBlockRows;
+        for (int64_t i = 0; i < block.rows; ++i, ++group) {
+          block.in[i] = rowOf(job.in[0], row) + job.in[0].offsets[group];
+          block.out[i] = resultRow(job, row) + group * job.width;
+        }
+        for (int64_t column = 0; column < job.width; column += kPanelWidth) {
+          multiplyPanel(block, right + column, stride, job.depth, column,
+                        job.width - column < kPanelWidth ? job.width - column : kPanelWidth,
+                        nullptr);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace recfuse::rows::RECFUSE_SIMD

@@ -1,0 +1,51 @@
+// Before:  y = relu_(x)
+// After:   y = relu(x)   # so that Static Runtime can take the model
+// When:    x is a temporary, of which there is no view, and the two forms accept the same dtypes.
+#include <algorithm>
+
+#include "passes/analysis/writes.h"
+#include "passes/cleanup/cleanup.h"
+
+namespace recfuse {
+namespace {
+
+bool isFloat(Value* tensor, Facts& facts) {
+  Node* maker = tensor->node();
+  if (isOp(maker, "aten::batch_norm") || isOp(maker, "aten::layer_norm")) return true;
+  const auto dtype = facts.knownDtype(isOp(maker, "aten::linear") ? maker->input(1) : tensor);
+  return dtype && c10::isFloatingType(*dtype);
+}
+
+}  // namespace
+
+void dropInPlace(Rewriter& rewriter) {
+  static const Names kKeepsDtype{"aten::elu_",       "aten::gelu_",     "aten::hardsigmoid_",
+                                 "aten::hardswish_", "aten::hardtanh_", "aten::leaky_relu_",
+                                 "aten::mish_",      "aten::relu6_",    "aten::relu_",
+                                 "aten::selu_",      "aten::silu_"};
+  static const Names kMakesFloats{"aten::exp_", "aten::sigmoid_", "aten::tanh_"};
+  rewriter.tryEach([&](Node* node) {
+    const std::string_view name = nameOf(node);
+    if (!kKeepsDtype.contains(name) &&
+        !(kMakesFloats.contains(name) && isFloat(node->input(0), rewriter.facts)))
+      return false;
+    Value* target = node->input(0);
+    const auto mayKeepView = [&](const jit::Use& use) {
+      return use.user != node && use.user->isBefore(node) &&
+             (writesTo(use.user, use.offset) ||
+              (mayReturnPartOf(use.user, use.offset) && !hasTrait(use.user, kMeasures)));
+    };
+    if (target->node()->owningBlock() != node->owningBlock() || !isTemporary(target) ||
+        rewriter.aliases.layoutIsRead(target) || std::ranges::any_of(target->uses(), mayKeepView))
+      return false;
+    Value* result =
+        Builder(node).op(name.substr(0, name.size() - 1), node->inputs(), target->type());
+    target->replaceAllUsesAfterNodeWith(node, result);
+    rewriter.replace(node->output(), result);
+    rewriter.remarks.applied(node, "{} no longer works in place", name);
+    rewriter.retire(node);
+    return true;
+  });
+}
+
+}  // namespace recfuse

@@ -1,0 +1,185 @@
+// Before:  ids = cat([a, b, c]);  x, y, z = ids.split([numel(a), numel(b), numel(c)]);
+// ids[:numel(a) + numel(b)]
+//          l, m, n = cat([la, lb, lc]).view(3, -1).unbind()   # or unbind of its scan
+// After:   a, b, c;  cat([a, b]);  la, lb, lc                 # no node or size for each feature
+// When:    the pieces are contiguous vectors of one dtype that nothing changes, and each use of
+//          the cat cuts it where they meet. No window is returned. One may be repaired, if those
+//          that overlap it have been read by then.
+#include <algorithm>
+
+#include "passes/analysis/writes.h"
+#include "passes/fusions/fusions.h"
+
+namespace recfuse {
+namespace {
+
+// The pieces from `first` up to `end`.
+struct Window {
+  Value* value;
+  size_t first;
+  size_t end;
+  Node* scan = nullptr;  // if it is that scan of them
+};
+
+class JoinUndoer {
+ public:
+  JoinUndoer(Rewriter& rewriter, Node* cat, c10::ArrayRef<Value*> pieces)
+      : rewriter_(rewriter), facts_(rewriter.facts), cat_(cat), pieces_(pieces.vec()) {}
+
+  bool run() {
+    if (!std::ranges::all_of(pieces_, [&](Value* piece) { return isPlainVector(piece); }))
+      return false;
+    starts_ = {number(0)};
+    for (Value* piece : pieces_) starts_.push_back(starts_.back() + facts_.shape(piece).numel);
+    if (!findWindows(cat_->output()) || windows_.empty() ||
+        !std::ranges::all_of(windows_, [&](const Window& window) { return canPart(window); }))
+      return false;
+    for (const Window& window : windows_) {
+      if (window.value->hasUses()) window.value->replaceAllUsesWith(valueOf(window));
+    }
+    rewriter_.remarks.applied(cat_, "read {} pieces of a cat where they came from", pieces_.size());
+    rewriter_.retire(cuts_);
+    rewriter_.retire(cat_);
+    return true;
+  }
+
+ private:
+  bool isPlainVector(Value* piece) {
+    return facts_.assumeRank(piece, 1) && facts_.haveSameDtype(piece, pieces_[0]) &&
+           facts_.isContiguous(piece) && facts_.isOnModelDevice(piece) &&
+           keepsElements(piece, rewriter_.aliases, facts_);
+  }
+
+  // Where the samples allow it, the guard makes a bound fall between two pieces.
+  std::optional<size_t> pieceAt(const LinearSum& start, size_t from) {
+    const auto known = std::find(starts_.begin() + static_cast<int64_t>(from), starts_.end(),
+                                 facts_.assumptions().resolve(start));
+    if (known != starts_.end()) return known - starts_.begin();
+    // Lengths are cut at multiples of the batch.
+    for (size_t i = from; i < starts_.size(); ++i) {
+      if (start == starts_[1] * static_cast<int64_t>(i))
+        return areEven() ? std::optional(i) : std::nullopt;
+    }
+    return std::nullopt;
+  }
+
+  bool areEven() {
+    return std::ranges::all_of(pieces_, [&](Value* piece) {
+      return facts_.assume(equal(facts_.shape(piece).numel, starts_[1]));
+    });
+  }
+
+  bool findWindows(Value* whole) {
+    return std::ranges::all_of(whole->uses(), [&](const jit::Use& use) {
+      Node* user = cuts_.emplace_back(use.user);
+      if (use.offset != 0 || user->owningBlock() != cat_->owningBlock()) return false;
+      if (hasTrait(user, kMeasures)) return true;
+      if (isSplit(user)) return takeSplit(user);
+      if (isOp(user, "aten::slice")) return takeSlice(user);
+      if (!isOp(user, "aten::view") || !facts_.cannotRaise(user)) return false;
+      const Sizes sizes = facts_.shape(user->output()).sizes;
+      if (sizes.size() == 1) return findWindows(user->output());
+      return sizes.size() == 2 && asNumber(sizes[0]) == std::ssize(pieces_) && areEven() &&
+             takeRows(user->output(), nullptr);
+    });
+  }
+
+  Node* unpackOf(Node* maker) {
+    Node* unpack = onlyUser(maker->output());
+    return unpack != nullptr && unpack->kind() == c10::prim::ListUnpack ? cuts_.emplace_back(unpack)
+                                                                        : nullptr;
+  }
+
+  bool takeSplit(Node* split) {
+    const auto sizes = listElements(split->input(1));
+    Node* unpack = unpackOf(split);
+    if (!sizes || unpack == nullptr || sizes->size() != unpack->outputs().size() ||
+        constantInt(split->input(2)) != 0)
+      return false;
+    size_t first = 0;
+    for (Value* output : unpack->outputs()) {
+      const auto end =
+          pieceAt(starts_[first] + facts_.integer((*sizes)[output->offset()]), first + 1);
+      if (!end) return false;
+      windows_.push_back({output, std::exchange(first, *end), *end});
+    }
+    return first == pieces_.size();
+  }
+
+  bool takeSlice(Node* slice) {
+    if (constantInt(slice->input(1)) != 0 || constantInt(slice->input(4)) != 1 ||
+        !isInt(slice->input(2)) || !isInt(slice->input(3)))
+      return false;
+    const auto first = pieceAt(facts_.integer(slice->input(2)), 0);
+    const auto end = first ? pieceAt(facts_.integer(slice->input(3)), *first + 1) : std::nullopt;
+    if (end) windows_.push_back({slice->output(), *first, *end});
+    return end.has_value();
+  }
+
+  bool takeRows(Value* matrix, Node* scan) {
+    return std::ranges::all_of(matrix->uses(), [&](const jit::Use& use) {
+      Node* user = cuts_.emplace_back(use.user);
+      if (user->owningBlock() != cat_->owningBlock()) return false;
+      if (scan == nullptr && isOp(user, "fbgemm::asynchronous_complete_cumsum"))
+        return facts_.cannotRaise(user) &&
+               keepsElements(user->output(), rewriter_.aliases, facts_) &&
+               !rewriter_.aliases.escapes(user->output()) && takeRows(user->output(), user);
+      Node* unpack =
+          isOp(user, "aten::unbind") && constantInt(user->input(1)) == 0 ? unpackOf(user) : nullptr;
+      if (unpack == nullptr || unpack->outputs().size() != pieces_.size()) return false;
+      for (Value* row : unpack->outputs())
+        windows_.push_back({row, row->offset(), row->offset() + 1, scan});
+      return true;
+    });
+  }
+
+  bool canPart(const Window& window) const {
+    const Aliases& aliases = rewriter_.aliases;
+    if (aliases.escapes(window.value) || aliases.layoutIsRead(window.value)) return false;
+    if (window.scan != nullptr) return aliases.writersOf(cat_->output()).empty();
+    return std::ranges::all_of(aliases.writersOf(window.value), [&](Node* writer) {
+      if (!isOp(writer, "fbgemm::bounds_check_indices")) return false;
+      const auto repaired =
+          std::ranges::find(windows_, argument(writer, "indices"), &Window::value);
+      if (repaired == windows_.end() ||
+          aliases.mayAlias(argument(writer, "offsets"), window.value) ||
+          aliases.mayAlias(argument(writer, "warning"), window.value))
+        return false;
+      const auto readsFirst = [&](const jit::Use& use) {
+        return use.user->isBefore(writer) && !mayReturnPartOf(use.user, use.offset);
+      };
+      return repaired->value == window.value || repaired->end <= window.first ||
+             window.end <= repaired->first || std::ranges::all_of(window.value->uses(), readsFirst);
+    });
+  }
+
+  Value* valueOf(const Window& window) const {
+    const auto own = c10::ArrayRef(pieces_).slice(window.first, window.end - window.first);
+    const Builder here(window.value->node());
+    if (window.scan != nullptr) return here.op(nameOf(window.scan), own[0], c10::TensorType::get());
+    const auto repairs = [](const jit::Use& use) { return hasTrait(use.user, kRepairs); };
+    if (own.size() == 1 && std::ranges::none_of(window.value->uses(), repairs)) return own[0];
+    return here.op("aten::cat", {here.tensors(own), here.constant(0)}, c10::TensorType::get());
+  }
+
+  Rewriter& rewriter_;
+  Facts& facts_;
+  Node* cat_;
+  std::vector<Value*> pieces_;
+  std::vector<LinearSum> starts_;
+  std::vector<Window> windows_;
+  std::vector<Node*> cuts_;
+};
+
+}  // namespace
+
+void undoJoins(Rewriter& rewriter) {
+  rewriter.tryEach([&](Node* node) {
+    const auto pieces = isCat(node) ? listElements(node->input(0)) : std::nullopt;
+    const int64_t dimension = pieces ? constantInt(node->input(1)).value_or(1) : 1;
+    return (dimension == 0 || dimension == -1) && !pieces->empty() &&
+           JoinUndoer(rewriter, node, *pieces).run();
+  });
+}
+
+}  // namespace recfuse

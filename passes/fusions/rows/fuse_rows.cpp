@@ -1,0 +1,170 @@
+// Before:  e = embedding(t, d["id"].long()).unsqueeze(1);  ...;  x = cat([e, ...], 1).flatten(1)
+//          y = sigmoid(linear(relu(batch_norm(linear(x, w1, b1))), w2, b2) + x.sum(1, True))
+// After:   y = recfuse::row_program(plan, weights, [d["id"], ...], [], None)
+// When:    the model is on the CPU, and each call treats the rows of the batch one by one, as
+//          ops/lowering finds with the shapes of a sample. Nothing is written in between but
+//          temporaries. The calls look up, multiply, or are at least a few.
+#include "ops/lowering/lower_plan.h"
+#include "passes/fusions/fusions.h"
+#include "passes/fusions/rows/region_plan.h"
+
+namespace recfuse {
+namespace {
+
+using Kind = rows::Source::Kind;
+
+bool matters(const Node* node) { return isLookup(node) || isProduct(node) || dividesItems(node); }
+
+bool isWorthFusing(const RegionPlan& planned, const Region& region) {
+  constexpr int64_t kFewestSteps = 3;
+  constexpr size_t kFewestCalls = 8;
+  const auto computes = [](const Node* node) { return !isCat(node) && !isFused(node, "regroup"); };
+  return std::ranges::any_of(planned.calls, matters) ||
+         std::ranges::count_if(region.computing, computes) >= kFewestSteps ||
+         planned.calls.size() - region.computing.size() >= kFewestCalls;
+}
+
+class BlockFuser {
+ public:
+  BlockFuser(Rewriter& rewriter, Rehearsal& rehearsal, Block* block)
+      : rewriter_(rewriter), block_(block), search_{rewriter, rehearsal} {
+    for (Node* node : block->nodes()) {
+      if (hasLastingEffect(node)) search_.effects.push_back(node);
+      if (dividesItems(node) || isOp(node, "aten::embedding_bag"))
+        leaveItemsOut(node->input(dividesItems(node) ? 0 : 1));
+    }
+  }
+
+  void run() {
+    for (Node* node = block_->nodes().front(); node != block_->return_node(); node = node->next()) {
+      for (Block* inner : node->blocks()) BlockFuser(rewriter_, search_.rehearsal, inner).run();
+      while (computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
+        // The region's nodes go, and others move.
+        Node* mark = Builder(node).constant(IValue())->node();
+        const bool fused = rewriter_.facts.tentatively([&] { return fuseFrom(node); });
+        if (fused) node = mark;
+      }
+    }
+  }
+
+ private:
+  // Jagged items are not the rows of the batch, even if a sample has as many.
+  void leaveItemsOut(Value* items) {
+    Node* maker = items->node();
+    if (isOp(maker, "aten::embedding")) return leaveItemsOut(maker->input(1));
+    const IValue* seen = search_.rehearsal.find(items);
+    if (loweringOf(maker) == nullptr || seen == nullptr || !seen->isTensor() ||
+        seen->toTensor().dim() != 1)
+      return;
+    if (computesRows(maker, rewriter_)) search_.leftOut.insert(maker);
+    if (isTensor(maker->input(0))) leaveItemsOut(maker->input(0));
+  }
+
+  // Outputs are contiguous, which only a view or a look at the strides could tell.
+  bool changesStrides(Value* output) const {
+    const IValue* seen = search_.rehearsal.find(output);
+    return seen != nullptr && seen->isTensor() && !seen->toTensor().is_contiguous() &&
+           (rewriter_.aliases.isViewed(output) || rewriter_.aliases.layoutIsRead(output));
+  }
+
+  bool leave(c10::ArrayRef<Node*> nodes, const std::string& reason) {
+    for (Node* node : nodes) {
+      search_.leftOut.insert(node);
+      if (matters(node) && (rewriter_.settings.fusesDense || !isProduct(node)))
+        rewriter_.remarks.declined(node, "{} is in no row program: {}", nameOf(node), reason);
+    }
+    return false;
+  }
+
+  // If it returns false, more nodes are left out than before.
+  bool fuseFrom(Node* first) {
+    const Region region = growRegion(first, search_);
+    if (region.computing.empty()) return leave(first, region.obstacle);
+    RegionPlan planned = planRegion(region, rewriter_);
+    if (!isWorthFusing(planned, region)) return leave(region.computing, "");
+    if (const auto odd = std::ranges::find_if(planned.outputs,
+                                              [&](Value* each) { return changesStrides(each); });
+        odd != planned.outputs.end())
+      return leave((*odd)->node(), "a view depends on the strides of its result");
+    try {
+      planned.plan.cache = 1;
+      const rows::Program program = rows::lowerPlan(planned.plan, planned.outlines);
+      rewriter_.facts.assumptions().assumeDevice();
+      placeWeights(planned, program);
+      describeRegion(region, planned, program, rewriter_);
+    } catch (const std::exception& failure) {
+      return leave(region.computing, failure.what());
+    }
+    emit(region, planned);
+    return true;
+  }
+
+  void placeWeights(RegionPlan& planned, const rows::Program& program) {
+    std::vector<rows::Source>& sources = planned.plan.sources;
+    std::set<int> packed;
+    for (const rows::Pack& pack : program.packs)
+      packed.insert(pack.sources.begin(), pack.sources.end());
+    std::vector<at::Tensor> weights;
+    for (int i = 0; i < std::ssize(sources); ++i) {
+      if (packed.contains(i)) weights.push_back(planned.outlines[i].toTensor());
+      if (sources[i].kind == Kind::PackedWeight && !packed.contains(i))
+        sources[i].kind = Kind::Weight;
+    }
+    planned.plan.cache = 0;
+    if (!weights.empty()) {
+      const auto cache = rewriter_.recipes.compute("recfuse::row_cache", {weights});
+      rows::require(cache && rewriter_.recipes.isComputedFromWeights(*cache),
+                    "its weights cannot be followed");
+      planned.plan.cache = rewriter_.constants.indexOf(*cache);
+    }
+    for (size_t i = 0; i < sources.size(); ++i) {
+      if (sources[i].isWeight())
+        sources[i].index = rewriter_.constants.indexOf(planned.outlines[i].toTensor());
+    }
+  }
+
+  void emit(const Region& region, RegionPlan& planned) {
+    std::map<Kind, std::vector<Value*>> arguments;
+    for (size_t i = 0; i < planned.sources.size(); ++i) {
+      rows::Source& source = planned.plan.sources[i];
+      if (source.isWeight() || source.kind == Kind::Integers) continue;
+      std::vector<Value*>& list = arguments[source.kind == Kind::Steps ? Kind::Other : source.kind];
+      source.index = list.size();
+      list.push_back(planned.sources[i]);
+    }
+    Node* last = region.computing.back();
+    Value* weights = ConstantPool::listIn(rewriter_.graph);
+    const Builder here(last);
+    const std::vector<Value*>& others = arguments[Kind::Other];
+    const auto results = here.fused(
+        "row_program", encodePlan(planned.plan),
+        {weights, here.tensors(arguments[Kind::Request]), here.tensors(arguments[Kind::Input]),
+         others.empty() ? here.constant(IValue()) : here.tuple(others)},
+        planned.outputs.size());
+    for (size_t i = 0; i < results.size(); ++i)
+      search_.rehearsal.rename(planned.outputs[i], results[i]);
+    rewriter_.replace(planned.outputs, results);
+    std::vector<Node*> early;
+    std::ranges::copy_if(planned.staying, std::back_inserter(early),
+                         [&](Node* node) { return node->isBefore(last); });
+    for (Node* node : early) node->moveBefore(last);
+    std::vector<Node*> replaced = planned.calls;
+    for (Node* call : planned.calls) replaced.push_back(resultsOf(call)[0]->node());
+    destroyUnused(replaced);
+  }
+
+  Rewriter& rewriter_;
+  Block* block_;
+  RegionSearch search_;
+};
+
+}  // namespace
+
+void fuseRows(Rewriter& rewriter) {
+  const auto isCandidate = [&](Node* node) { return computesRows(node, rewriter); };
+  if (std::ranges::none_of(allNodes(rewriter.graph.block()), isCandidate)) return;
+  Rehearsal rehearsal(rewriter);
+  BlockFuser(rewriter, rehearsal, rewriter.graph.block()).run();
+}
+
+}  // namespace recfuse

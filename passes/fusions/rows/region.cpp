@@ -1,0 +1,223 @@
+// A region grows down its block for as long as calls lower. A node that does not lower stays above
+// the program, or if it needs one of its results, moves below it.
+#include "passes/fusions/rows/region.h"
+
+#include "passes/analysis/writes.h"
+
+namespace recfuse {
+namespace {
+
+using rows::require;
+
+// A view, or a lookup of jagged ids. It is taken in for the sake of a later call.
+bool prepares(Node* node) {
+  const rows::OpLowering* lowering = loweringOf(node);
+  if (lowering == nullptr || lowering->role == rows::OpLowering::Role::Prepares)
+    return lowering != nullptr;
+  if (isOp(node, "aten::mul") && isInt(node->output())) return true;
+  const auto divides = [](const jit::Use& use) {
+    return dividesItems(use.user) && use.offset == 0;
+  };
+  return isLookup(node) && node->outputs().size() == 1 && node->hasUses() &&
+         std::ranges::all_of(node->output()->uses(), divides);
+}
+
+template <class Test>
+bool anyInput(Node* node, const Test& test) {
+  return std::ranges::any_of(node->inputs(),
+                             [&](Value* input) {
+                               const auto items = listElements(input);
+                               return test(input) || (items && anyInput(input->node(), test));
+                             }) ||
+         std::ranges::any_of(node->blocks(), [&](Block* block) {
+           return anyInput(block->return_node(), test) ||
+                  std::any_of(block->nodes().begin(), block->nodes().end(),
+                              [&](Node* inner) { return anyInput(inner, test); });
+         });
+}
+
+class RegionGrower {
+ public:
+  RegionGrower(RegionSearch& search, std::unordered_set<Node*>& apart)
+      : search_(search),
+        rewriter_(search.rewriter),
+        apart_(apart),
+        lowering_({rewriter_.settings.computesOnce, rewriter_.settings.skipsPadding,
+                   rewriter_.settings.fusesDense}) {}
+
+  Region grow(Node* first) {
+    constexpr int kLongestGap = 2000;
+    if (auto obstacle = take(first)) {
+      forgetIds(first);
+      return {.obstacle = std::move(*obstacle)};
+    }
+    int gap = 0;
+    for (Node* node = first->next();
+         node != first->owningBlock()->return_node() && ++gap < kLongestGap; node = node->next()) {
+      const bool depends =
+          anyInput(node, [&](Value* input) { return dependents_.contains(input->node()); });
+      if (hasLastingEffect(node)) {
+        if (depends || waitsForCheck_ || !readsPast(region_.dependents, node)) break;
+        continue;
+      }
+      if (computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
+        auto obstacle = take(node);
+        if (obstacle && forgetIds(node)) obstacle = take(node);
+        if (!obstacle) {
+          gap = 0;
+          continue;
+        }
+        if (depends && !obstacle->empty()) region_.cuts.emplace_back(node, std::move(*obstacle));
+      }
+      // A check may be all that keeps a later op from reading out of bounds.
+      const bool isPlumbing = node->kind().is_prim() && node->blocks().empty();
+      if (depends || (waitsForCheck_ && !isPlumbing && !prepares(node))) addDependent(node);
+      waitsForCheck_ |= depends && !node->blocks().empty();
+    }
+    return std::move(region_);
+  }
+
+ private:
+  void addDependent(Node* node) {
+    dependents_.insert(node);
+    region_.dependents.push_back(node);
+  }
+
+  // The repair of ids that the nodes do not read is the one effect that they may move past.
+  bool readsPast(c10::ArrayRef<Node*> nodes, Node* effect) const {
+    if (!hasTrait(effect, kRepairs)) return false;
+    const Aliases& aliases = rewriter_.aliases;
+    const auto isVisible = [&](Value* ids) { return aliases.escapes(ids); };
+    const auto isRepaired = [&](Value* input) {
+      return isTensor(input) && mayRepair(effect, input, aliases, rewriter_.facts);
+    };
+    const auto readsRepairs = [&](Node* node) { return anyInput(node, isRepaired); };
+    return std::ranges::none_of(repairedBy(effect), isVisible) &&
+           std::ranges::none_of(nodes, readsRepairs) &&
+           std::ranges::none_of(region_.calls, readsRepairs);
+  }
+
+  bool canSink(Node* node) const {
+    if (node->owningBlock() != current_->owningBlock()) return false;
+    const auto& effects = search_.effects;
+    auto effect =
+        std::ranges::partition_point(effects, [&](Node* each) { return each->isBefore(node); });
+    for (; effect != effects.end() && (*effect)->isBefore(current_); ++effect) {
+      if (!readsPast(node, *effect)) return false;
+    }
+    return true;
+  }
+
+  // The reason why the node is no member. It is empty if it only waits for one that is none.
+  std::optional<std::string> take(Node* node) {
+    current_ = node;
+    try {
+      lower(node);
+      for (Value* result : resultsOf(node)) {
+        const rows::Tracked& value = tracked_[result];
+        require(!result->hasUses() || (value.as<rows::Opaque>() == nullptr && isTensor(result)),
+                "one of its extra results is used");
+        if (result->hasUses() && value.as<rows::Sequence>() != nullptr) lowering_.rowsOf(value);
+        require(!result->hasUses() || value.dtype() != c10::kDouble, "it computes in Double");
+      }
+    } catch (const std::exception& failure) {
+      for (Value* result : resultsOf(node)) tracked_.erase(result);
+      std::erase(region_.calls, node);
+      const auto* torchs = dynamic_cast<const c10::Error*>(&failure);
+      return torchs != nullptr ? "it raises: " + torchs->msg() : failure.what();
+    }
+    region_.computing.push_back(node);
+    addDependent(node);
+    return std::nullopt;
+  }
+
+  void lower(Node* node) {
+    std::vector<Value*> read;
+    const rows::OpCall call = callOf(node, read, rewriter_);
+    for (Value* value : read) track(value);
+    auto results = lowering_.call(call, [&](size_t entry) { return tracked_.at(read[entry]); });
+    for (size_t i = 0; i < results.size(); ++i)
+      tracked_[resultsOf(node)[i]] = std::move(results[i]);
+    region_.calls.push_back(node);
+  }
+
+  void track(Value* value) {
+    if (tracked_.contains(value)) return;
+    Node* maker = makerOf(value);
+    const bool depends = dependents_.contains(value->node());
+    if (prepares(maker) && !apart_.contains(maker) && !(search_.leftOut.contains(maker)) &&
+        canSink(maker)) {
+      try {
+        return lower(maker);
+      } catch (const std::exception& failure) {
+        apart_.insert(maker);
+        if (depends && *failure.what() != '\0')
+          region_.cuts.emplace_back(maker, dynamic_cast<const rows::Declined*>(&failure) != nullptr
+                                               ? failure.what()
+                                               : "it raises");
+      }
+    }
+    require(!depends, "");
+    RowSource source = sourceOf(value, search_.rehearsal,
+                                std::max(lowering_.batch(), rows::kTwinBatch), rewriter_);
+    tracked_[value] = lowering_.addSource(source.source, source.value);
+    region_.sources[value] = std::move(source);
+  }
+
+  // Jagged ids and lengths must come whole. If a cast or a view made them into rows, it stays
+  // above.
+  bool forgetIds(Node* node) {
+    if (!dividesItems(node) && !isLookup(node) && !isFused(node, "offsets")) return false;
+    bool forgot = false;
+    anyInput(node, [&](Value* input) {
+      Node* maker = makerOf(input);
+      if (!isTensor(input) || !prepares(maker) || dependents_.contains(maker)) return false;
+      const auto found = tracked_.find(input);
+      const bool isRows = found != tracked_.end() && found->second.as<rows::Rows>() != nullptr;
+      const bool isRead = std::ranges::any_of(
+          input->uses(), [&](const jit::Use& use) { return dependents_.contains(use.user); });
+      if (isRead || (!isRows && !forgetIds(maker))) return false;
+      forgot = true;
+      isRows ? void(apart_.insert(maker)) : void(apart_.erase(maker));
+      tracked_.erase(input);
+      return false;
+    });
+    return forgot;
+  }
+
+  RegionSearch& search_;
+  Rewriter& rewriter_;
+  // Views that did not lower, and so are inputs.
+  std::unordered_set<Node*>& apart_;
+  rows::Lowering lowering_;
+  Region region_;
+  std::unordered_map<Value*, rows::Tracked> tracked_;
+  std::unordered_set<Node*> dependents_;
+  Node* current_ = nullptr;
+  bool waitsForCheck_ = false;
+};
+
+}  // namespace
+
+bool computesRows(Node* node, const Rewriter& rewriter) {
+  const bool makesTensor = !node->outputs().empty() && holdsTensor(node->output(0)->type());
+  const bool isWanted = rewriter.settings.fusesLookups || (!isLookup(node) && !dividesItems(node));
+  return makesTensor && isWanted && loweringOf(node) != nullptr && !prepares(node);
+}
+
+bool hasLastingEffect(Node* node) {
+  for (Block* block : node->blocks()) {
+    if (std::any_of(block->nodes().begin(), block->nodes().end(), hasLastingEffect)) return true;
+  }
+  return node->kind() != c10::prim::RaiseException && hasEffect(node) && !writesOnlyTemporary(node);
+}
+
+Region growRegion(Node* first, RegionSearch& search) {
+  std::unordered_set<Node*> apart;
+  Region region = RegionGrower(search, apart).grow(first);
+  // A view that did not lower may have taken another size for the batch.
+  if (region.computing.empty() && !apart.empty()) region = RegionGrower(search, apart).grow(first);
+  return region;
+}
+
+}  // namespace recfuse

@@ -1,0 +1,91 @@
+#include "passes/fusions/rows/region_plan.h"
+
+#include <ranges>
+
+namespace recfuse {
+namespace {
+
+// The key in the request that the ids come from, or else the table's name.
+std::string featureOf(Node* lookup, const Rewriter& rewriter) {
+  Node* maker = makerOf(lookup->input(1));
+  while (loweringOf(maker) != nullptr && isTensor(maker->input(0)))
+    maker = makerOf(maker->input(0));
+  const auto key =
+      maker->kind() == c10::aten::__getitem__ ? constantString(maker->input(1)) : std::nullopt;
+  const auto table = constantTensor(lookup->input(0));
+  const std::string name = table ? rewriter.state.nameOfTensor(*table) : "";
+  if (key && !name.empty()) return fmt::format("'{}', in {}", *key, name);
+  return fmt::format("'{}'", key.value_or(name.empty() ? lookup->output(0)->debugName() : name));
+}
+
+void renumber(std::vector<Operand>& operands, const std::function<size_t(size_t)>& number) {
+  for (Operand& operand : operands) {
+    if (operand.kind == Operand::Kind::Entry)
+      operand.number = static_cast<int64_t>(number(operand.number));
+    renumber(operand.items, number);
+  }
+}
+
+// A view of a result stays a view of it, so only computing calls give outputs.
+void findOutputs(const Region& region, RegionPlan& planned) {
+  std::unordered_set<Node*> gone(region.computing.begin(), region.computing.end());
+  const std::unordered_set<Node*> calls(planned.calls.begin(), planned.calls.end());
+  const auto isNeeded = [&](const Value* value) {
+    return std::ranges::any_of(value->uses(),
+                               [&](const jit::Use& use) { return !gone.contains(use.user); });
+  };
+  for (Node* node : std::views::reverse(region.dependents)) {
+    const bool isPlumbing =
+        node->kind() == c10::prim::ListConstruct ||
+        (node->kind() == c10::prim::ListUnpack && calls.contains(node->input()->node()));
+    if ((isPlumbing || calls.contains(node)) && std::ranges::none_of(node->outputs(), isNeeded))
+      gone.insert(node);
+    if (!gone.contains(node)) planned.staying.push_back(node);
+  }
+  std::ranges::reverse(planned.staying);
+  for (Node* node : region.computing)
+    std::ranges::copy_if(node->outputs(), std::back_inserter(planned.outputs), isNeeded);
+  // Calls that nothing needs are there for their errors.
+  if (planned.outputs.empty()) planned.outputs.push_back(region.computing.back()->output(0));
+}
+
+}  // namespace
+
+RegionPlan planRegion(const Region& region, Rewriter& rewriter) {
+  RegionPlan planned{{.computesOnce = rewriter.settings.computesOnce,
+                      .skipsPadding = rewriter.settings.skipsPadding}};
+  std::unordered_set<Node*> needed(region.computing.begin(), region.computing.end());
+  std::vector<Value*> read;
+  std::vector<Value*> sources;
+  for (Node* node : std::views::reverse(region.calls)) {
+    if (needed.erase(node) == 0) continue;
+    const size_t known = read.size();
+    rows::OpCall& call = planned.plan.calls.emplace_back(callOf(node, read, rewriter));
+    if (isLookup(node)) call.feature = featureOf(node, rewriter);
+    planned.calls.push_back(node);
+    for (Value* value : c10::ArrayRef(read).slice(known) | std::views::reverse)
+      region.sources.contains(value) ? sources.push_back(value)
+                                     : void(needed.insert(makerOf(value)));
+  }
+  std::ranges::reverse(planned.calls);
+  std::ranges::reverse(planned.plan.calls);
+
+  std::unordered_map<Value*, size_t> numbers;
+  for (Value* value : std::views::reverse(sources)) {
+    if (!numbers.try_emplace(value, numbers.size()).second) continue;
+    planned.sources.push_back(value);
+    planned.plan.sources.push_back(region.sources.at(value).source);
+    planned.outlines.push_back(region.sources.at(value).value);
+  }
+  size_t next = numbers.size();
+  for (size_t i = 0; i < planned.calls.size(); ++i) {
+    renumber(planned.plan.calls[i].operands, [&](size_t entry) { return numbers.at(read[entry]); });
+    for (Value* result : resultsOf(planned.calls[i])) numbers.try_emplace(result, next++);
+  }
+  findOutputs(region, planned);
+  planned.plan.outputs =
+      c10::fmap(planned.outputs, [&](Value* output) { return numbers.at(output); });
+  return planned;
+}
+
+}  // namespace recfuse

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "passes/fusions/rows/region.h"
+
+namespace recfuse {
+
+// A region as the op takes it. Its weights have no place in the pool yet.
+struct RegionPlan {
+  rows::RowsPlan plan;
+  std::vector<Node*> calls;
+  // For each source: where it is in the graph, and what the lowering is shown of it.
+  std::vector<Value*> sources;
+  std::vector<IValue> outlines;
+  std::vector<Value*> outputs;
+  // The region's dependents that stay in the graph, in order.
+  std::vector<Node*> staying;
+};
+
+RegionPlan planRegion(const Region& region, Rewriter& rewriter);
+
+// What the program fuses, computes once and skips, and what ends it.
+void describeRegion(const Region& region, const RegionPlan& planned, const rows::Program& program,
+                    Rewriter& rewriter);
+
+}  // namespace recfuse

@@ -1,0 +1,178 @@
+#include "passes/fusions/rows/rehearsal.h"
+
+#include <ATen/ops/empty_strided.h>
+
+#include "ops/lowering/lower_plan.h"
+#include "ops/request/request_probe.h"
+#include "ops/weights/digest.h"
+#include "passes/specializer/trial_run.h"
+
+namespace recfuse {
+namespace {
+
+// It changes only copies, and leaves out what might do more than compute.
+class SampleRun {
+ public:
+  SampleRun(Rewriter& rewriter, const std::vector<IValue>& sample) : rewriter_(rewriter) {
+    const auto inputs = rewriter.graph.inputs();
+    values_[inputs[0]] = rewriter.state.module()._ivalue();
+    const IValue copy = IValue(c10::ivalue::Tuple::create(sample)).deepcopy();
+    for (size_t i = 0; i < sample.size() && i + 1 < inputs.size(); ++i)
+      bind(inputs[i + 1], copy.toTupleRef().elements()[i]);
+  }
+
+  // False if the sample raises.
+  bool run(Block* block) {
+    return std::all_of(block->nodes().begin(), block->nodes().end(),
+                       [&](Node* node) { return runNode(node); });
+  }
+
+  std::unordered_map<size_t, IValue> seen;
+  // Whether each result of the method has one row.
+  bool hasOneRow() const {
+    Value* result = rewriter_.graph.outputs()[0];
+    const auto parts =
+        result->node()->kind().is_prim() ? result->node()->inputs() : c10::ArrayRef(result);
+    return std::ranges::none_of(parts, [&](const Value* part) {
+      const auto found = seen.find(part->unique());
+      return found != seen.end() && found->second.isTensor() &&
+             found->second.toTensor().dim() > 0 && found->second.toTensor().size(0) > 1;
+    });
+  }
+
+ private:
+  void bind(const Value* value, const IValue& given) {
+    if (value->hasUses()) values_[value] = given;
+    if (given.isInt() || isTorchBind(given)) seen[value->unique()] = given;
+    if (!given.isTensor()) return;
+    const at::Tensor& tensor = given.toTensor();
+    if (tensor.defined() && isPlain(tensor.detach(), c10::kCPU))
+      seen[value->unique()] =
+          at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(c10::kMeta));
+  }
+
+  std::optional<IValue> take(Value* value) {
+    if (value->node()->kind() == c10::prim::Constant) {
+      const auto constant = jit::toIValue(value);
+      return isTensor(value) && rewriter_.aliases.isWritten(value) ? constant->deepcopy()
+                                                                   : *constant;
+    }
+    if (ConstantPool::isList(value)) return rewriter_.constants.tensors();
+    const auto found = values_.find(value);
+    if (found == values_.end()) return std::nullopt;
+    return ++reads_[value] < value->uses().size() ? found->second
+                                                  : std::move(values_.extract(found).mapped());
+  }
+
+  bool runBranch(Node* node, bool condition) {
+    Block* taken = node->blocks()[condition ? 0 : 1];
+    if (!run(taken)) return false;
+    for (Value* output : node->outputs()) {
+      if (const auto result = take(taken->outputs()[output->offset()])) bind(output, *result);
+    }
+    return true;
+  }
+
+  // The nodes that only the interpreter knows.
+  bool rearrange(Node* node, jit::Stack& stack) const {
+    const c10::Symbol kind = node->kind();
+    if (kind == c10::prim::ListConstruct) {
+      c10::impl::GenericList list(node->output()->type()->containedType(0));
+      for (IValue& item : stack) list.push_back(std::move(item));
+      stack = {list};
+    } else if (kind == c10::prim::TupleConstruct) {
+      stack = {c10::ivalue::Tuple::create(stack)};
+    } else if (kind == c10::prim::ListUnpack || kind == c10::prim::TupleUnpack) {
+      stack = itemsIn(stack[0]);
+    } else if (kind == c10::prim::GetAttr) {
+      const c10::ivalue::Object& object = stack[0].toObjectRef();
+      const auto slot = object.type()->findAttributeSlot(node->s(c10::attr::name));
+      if (!slot) return false;
+      // An object is safe, since no store in one is run.
+      const IValue field = object.getSlot(*slot);
+      stack = {field.isObject() || !rewriter_.aliases.writesShared(node->output()->type())
+                   ? field
+                   : field.deepcopy()};
+    } else if (kind != c10::prim::unchecked_cast) {
+      return false;
+    }
+    return stack.size() == node->outputs().size();
+  }
+
+  bool runNode(Node* node) {
+    if (node->kind() == c10::prim::RaiseException) return false;
+    if (node->kind() == c10::prim::Constant) return true;
+    jit::Stack stack;
+    for (Value* input : node->inputs()) {
+      if (auto value = take(input)) stack.push_back(std::move(*value));
+    }
+    if (stack.size() < node->inputs().size()) return true;
+    if (node->kind() == c10::prim::If) return runBranch(node, stack[0].toBool());
+    if (hasTrait(node, kStructural) && node->kind() != c10::prim::tolist &&
+        node->kind() != c10::prim::TupleIndex) {
+      if (!rearrange(node, stack)) return true;
+    } else if (!isTrusted(node) || node->hasSideEffects() || node->isNondeterministic()) {
+      return true;
+    } else if (!tryRun(node, stack)) {
+      return false;
+    }
+    for (size_t i = 0; i < std::min(stack.size(), node->outputs().size()); ++i)
+      bind(node->output(i), stack[i]);
+    return true;
+  }
+
+  Rewriter& rewriter_;
+  std::unordered_map<const Value*, IValue> values_;
+  std::unordered_map<const Value*, size_t> reads_;
+};
+
+int64_t elementsIn(const std::vector<IValue>& sample) {
+  int64_t count = 0;
+  for (const IValue& argument : sample)
+    forEachTensor(argument, [&](const at::Tensor& tensor) { count += tensor.numel(); });
+  return count;
+}
+
+}  // namespace
+
+Rehearsal::Rehearsal(Rewriter& rewriter) {
+  constexpr size_t kMostTries = 3;
+  const rows::TwinModes modes;
+  const RequestMatcher guard(rewriter.facts.assumptions().guard().plan);
+  std::vector<std::vector<IValue>> samples;
+  std::ranges::copy_if(rewriter.settings.samples, std::back_inserter(samples),
+                       [&](const auto& sample) {
+                         return guard.matches(c10::kCPU, c10::ivalue::Tuple::create(sample));
+                       });
+  std::ranges::stable_sort(samples, std::greater(), elementsIn);
+  for (const std::vector<IValue>& sample :
+       c10::ArrayRef(samples).slice(0, std::min(samples.size(), kMostTries))) {
+    SampleRun run(rewriter, sample);
+    const bool ends = run.run(rewriter.graph.block());
+    if (!ends && run.seen.size() <= seen_.size()) continue;
+    const bool hasOneRow = run.hasOneRow();
+    seen_ = std::move(run.seen);
+    if (!ends) continue;
+    // With one row, calls that mix rows would pass for calls that do not.
+    for (auto& [value, outline] : seen_) {
+      if (!hasOneRow || !outline.isTensor() || outline.toTensor().dim() == 0 ||
+          outline.toTensor().size(0) != 1)
+        continue;
+      std::vector<int64_t> sizes = outline.toTensor().sizes().vec();
+      sizes[0] = 2;
+      outline = outline.toTensor().new_empty(sizes);
+    }
+    return;
+  }
+}
+
+const IValue* Rehearsal::find(const Value* value) const {
+  const auto found = seen_.find(value->unique());
+  return found != seen_.end() ? &found->second : nullptr;
+}
+
+void Rehearsal::rename(const Value* old, const Value* fresh) {
+  if (const IValue* outline = find(old)) seen_[fresh->unique()] = IValue(*outline);
+}
+
+}  // namespace recfuse

@@ -1,0 +1,23 @@
+// Runs a fast path on a sample, to see the shape and dtype of each value.
+//
+// What it sees only chooses the calls that go into a row program. The op checks each request by
+// itself, so no answer rests on this.
+#pragma once
+
+#include "passes/fusions/rewriter.h"
+
+namespace recfuse {
+
+class Rehearsal {
+ public:
+  explicit Rehearsal(Rewriter& rewriter);
+
+  // A meta tensor, an int or a TorchBind object. Null if the sample did not get there.
+  const IValue* find(const Value* value) const;
+  void rename(const Value* old, const Value* fresh);
+
+ private:
+  std::unordered_map<size_t, IValue> seen_;
+};
+
+}  // namespace recfuse

@@ -1,0 +1,157 @@
+#include "passes/fusions/rows/row_nodes.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+
+#include "passes/analysis/writes.h"
+
+namespace recfuse {
+namespace {
+
+using rows::require;
+
+// Our ops are called by their names without a number.
+std::string opNameOf(const Node* node) {
+  const std::string_view name = nameOf(node);
+  for (const char* family : {"regroup", "offsets"}) {
+    if (isFused(node, family)) return std::string(name.substr(0, name.rfind('_')));
+  }
+  return std::string(name);
+}
+
+Operand operandFor(Value* value, std::vector<Value*>& read, Rewriter& rewriter) {
+  if (const auto items = listElements(value)) {
+    Operand list{Operand::Kind::List};
+    for (Value* item : *items) list.items.push_back(operandFor(item, read, rewriter));
+    return list;
+  }
+  if (value->type()->kind() == c10::TypeKind::DeviceObjType) {
+    require(rewriter.facts.tentatively([&] { return rewriter.facts.isOnModelDevice(value); }) ||
+                isOp(value->node(), "prim::device"),
+            "it names another device");
+    if (!isOp(value->node(), "prim::device")) return {Operand::Kind::ModelDevice};
+  }
+  const auto constant = jit::toIValue(value);
+  if (const auto literal = constant ? literalOperand(*constant) : std::nullopt) return *literal;
+  read.push_back(value);
+  return {Operand::Kind::Entry, std::ssize(read) - 1};
+}
+
+// Through the copies that tracing puts around a constant.
+template <class Test>
+bool reaches(const Value* value, const Test& test) {
+  static const Names kPassesOn{"aten::detach",        "aten::to",
+                               "aten::Int",           "aten::ScalarImplicit",
+                               "prim::ListConstruct", "prim::NumToTensor"};
+  return std::ranges::any_of(value->uses(), [&](const jit::Use& use) {
+    return test(use) || (kPassesOn.contains(nameOf(use.user)) && reaches(use.user->output(), test));
+  });
+}
+
+// Integers that pick columns or count steps shape the program, so it must know them.
+bool shapesProgram(Value* value, const at::Tensor& tensor, Rewriter& rewriter) {
+  constexpr int64_t kMostIntegers = 1 << 16;
+  if (!isIndexType(tensor.scalar_type()) || tensor.numel() == 0 || tensor.numel() > kMostIntegers)
+    return false;
+  const auto picks = [](const jit::Use& use) {
+    return use.offset > 0 &&
+           (isOp(use.user, "aten::index") || isOp(use.user, "aten::index_select"));
+  };
+  const bool isOwn =
+      rewriter.state.pathOf(tensor) == nullptr && !rewriter.recipes.isComputedFromWeights(tensor);
+  const bool counts = tensor.numel() > 1 &&
+                      tensor.flatten().equal(at::arange(tensor.numel(), tensor.scalar_type()));
+  return (isOwn || counts || reaches(value, picks)) && rewriter.recipes.relyOnElements(tensor);
+}
+
+// Only a layer's weights tell the shape of its input.
+std::optional<IValue> guessedInput(const Value* value, int64_t rows) {
+  for (const jit::Use& use : value->uses()) {
+    const auto weight = isOp(use.user, "aten::linear") && use.offset == 0
+                            ? constantTensor(use.user->input(1))
+                            : std::nullopt;
+    if (weight && weight->dim() == 2)
+      return at::empty({rows, weight->size(1)}, weight->options().device(c10::kMeta));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+const rows::OpLowering* loweringOf(Node* node) {
+  const rows::OpLowering* lowering = rows::findLowering(opNameOf(node));
+  const bool isPure = lowering != nullptr && node->maybeSchema() != nullptr &&
+                      (!hasEffect(node) || writesOnlyTemporary(node));
+  return isPure ? lowering : nullptr;
+}
+
+bool isLookup(const Node* node) {
+  return isOp(node, "aten::embedding") || isOp(node, "aten::embedding_bag") ||
+         nameOf(node).starts_with("quantized::embedding_");
+}
+
+bool isProduct(const Node* node) {
+  static const Names kProducts{"aten::addmm",  "aten::baddbmm", "aten::bmm", "aten::einsum",
+                               "aten::linear", "aten::matmul",  "aten::mm",  "aten::tensordot"};
+  return kProducts.contains(nameOf(node));
+}
+
+bool dividesItems(const Node* node) {
+  return isOp(node, "aten::segment_reduce") || isOp(node, "fbgemm::jagged_to_padded_dense") ||
+         isOp(node, "fbgemm::jagged_2d_to_dense");
+}
+
+c10::ArrayRef<Value*> resultsOf(Node* node) {
+  Node* unpack = node->outputs().size() == 1 ? onlyUser(node->output()) : nullptr;
+  const bool isUnpacked = unpack != nullptr && unpack->kind() == c10::prim::ListUnpack &&
+                          unpack->owningBlock() == node->owningBlock();
+  return (isUnpacked ? unpack : node)->outputs();
+}
+
+Node* makerOf(Value* value) {
+  Node* node = value->node();
+  Node* list = node->kind() == c10::prim::ListUnpack ? node->input()->node() : nullptr;
+  return list != nullptr && !resultsOf(list).empty() && resultsOf(list)[0]->node() == node ? list
+                                                                                           : node;
+}
+
+rows::OpCall callOf(Node* node, std::vector<Value*>& read, Rewriter& rewriter) {
+  rows::OpCall call{opNameOf(node), node->schema().overload_name(), {}, resultsOf(node).size()};
+  require(call.results > 0 && !isContainer(resultsOf(node)[0]->type()),
+          "it returns a list of unknown length");
+  for (Value* input : node->inputs()) call.operands.push_back(operandFor(input, read, rewriter));
+  // Some overloads have no name to tell them apart.
+  require(call.op != nameOf(node) || rows::operatorOf(call).schema() == node->schema(),
+          "its overload has no name");
+  return call;
+}
+
+RowSource sourceOf(Value* value, const Rehearsal& rehearsal, int64_t rows, Rewriter& rewriter) {
+  using Kind = rows::Source::Kind;
+  if (const auto weight = constantTensor(value)) {
+    require(weight->defined() && isPlain(*weight, c10::kCPU),
+            "it reads what is no dense tensor of numbers");
+    if (shapesProgram(value, *weight, rewriter)) return {{Kind::Integers, 0, *weight}, *weight};
+    return {{rewriter.state.isVolatile(*weight) ? Kind::Weight : Kind::PackedWeight}, *weight};
+  }
+  const IValue* seen = rehearsal.find(value);
+  const std::optional<IValue> outline =
+      seen != nullptr ? std::optional<IValue>(*seen) : guessedInput(value, rows);
+  require(outline && outline->isTensor() == isTensor(value) && outline->isInt() == isInt(value),
+          "no sample shows the shape of its input");
+  if (isTensor(value)) {
+    const Node* read = value->node();
+    const bool isNamed = read->kind() == c10::aten::__getitem__ && constantString(read->input(1));
+    return {{isNamed ? Kind::Request : Kind::Input}, *outline};
+  }
+  const auto pads = [](const jit::Use& use) {
+    return use.offset == 2 && nameOf(use.user).starts_with("fbgemm::jagged_");
+  };
+  const auto counts = [](const jit::Use& use) {
+    return isOp(use.user, "aten::arange") && argument(use.user, "step") == nullptr;
+  };
+  const bool isSteps = isInt(value) && (reaches(value, pads) || reaches(value, counts));
+  return {{isSteps ? Kind::Steps : Kind::Other}, *outline};
+}
+
+}  // namespace recfuse

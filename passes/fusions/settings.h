@@ -1,0 +1,29 @@
+// What the options of a rewrite mean to its passes.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include "ops/request/request_plan.h"
+
+namespace recfuse {
+
+// These four choose what one pass, fuseRows(), puts in its programs.
+inline constexpr std::string_view kFuseRows = "fuse_rows";
+inline constexpr std::string_view kFuseDense = "fuse_dense";
+inline constexpr std::string_view kComputeOnce = "compute_once";
+inline constexpr std::string_view kSkipPadding = "skip_padding";
+
+struct PassSettings {
+  const std::vector<std::vector<c10::IValue>>& samples;
+  DeviceRule device;
+  bool fusesLookups;
+  bool fusesDense;
+  bool computesOnce;
+  bool skipsPadding;
+
+  bool makesRowPrograms() const {
+    return device == DeviceRule::Cpu && (fusesLookups || fusesDense);
+  }
+};
+
+}  // namespace recfuse

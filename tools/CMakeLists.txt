@@ -1,8 +1,8 @@
 recfuse_dependency(CLI11 https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.5.0.tar.gz)
 recfuse_dependency(nlohmann_json https://github.com/nlohmann/json/releases/download/v3.12.0/json.tar.xz)
 
-recfuse_objects(recfuse_inspect inspect/html.cpp inspect/json.cpp inspect/op_times.cpp
-                inspect/profile.cpp inspect/timing.cpp inspect/verify.cpp)
+file(GLOB inspectors CONFIGURE_DEPENDS inspect/*.cpp)
+recfuse_objects(recfuse_inspect ${inspectors})
 target_link_libraries(recfuse_inspect PUBLIC nlohmann_json::nlohmann_json)
 set(shared rewrite recfuse_inspect)
 

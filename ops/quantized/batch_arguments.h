@@ -24,12 +24,12 @@ inline c10::SmallVector<BatchArguments, 4> dealArguments(const QuantizedPlan& pl
   c10::SmallVector<BatchArguments, 4> dealt;
   for (const TableBatch& batch : plan.batches) {
     TORCH_CHECK(tables.size() >= batch.tableCount() && bags.size() >= batch.partCount() &&
-                    warnings.size() >= batch.checkCount() && !(batch.sized && sizes.empty()),
+                    warnings.size() >= batch.checkCount() && !(batch.takesSize() && sizes.empty()),
                 "recfuse::quantized_lookup: too few arguments for the plan");
     dealt.push_back({tables.take(batch.tableCount()), bags.take(batch.idParts),
                      bags.take(batch.boundParts), bags.take(batch.weightParts),
                      warnings.take(batch.checkCount()), std::nullopt});
-    if (batch.sized) dealt.back().size = std::exchange(sizes, sizes.slice(1))[0].toInt();
+    if (batch.takesSize()) dealt.back().size = std::exchange(sizes, sizes.slice(1))[0].toInt();
   }
   return dealt;
 }

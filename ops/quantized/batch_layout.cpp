@@ -10,7 +10,7 @@ namespace {
 std::optional<QuantizedJob> cutOffBags(QuantizedJob& job, int64_t pieces) {
   FeatureBags& rest = job.bags;
   const int64_t count = rest.count / pieces;
-  if (count == 0 || job.output.data == nullptr) return std::nullopt;
+  if (count == 0 || job.output.data == nullptr || rest.copies > 0) return std::nullopt;
   int64_t ids = count;
   if (rest.boundsKind == Bounds::Lengths) ids = sumLengths(rest.bounds, count);
   if (rest.boundsKind == Bounds::Offsets)
@@ -125,7 +125,13 @@ bool runQuantizedJobs(std::vector<QuantizedJob> jobs) {
   int64_t bytes = 0;
   for (const QuantizedJob& job : jobs) bytes += (job.bags.idCount + job.bags.count) * job.width * 4;
   return cpu::runJobs(std::move(jobs), bytes, cutOffBags, [](const QuantizedJob& job) {
-    return job.output.data != nullptr ? poolQuantized(job) : idsAreRows(job);
+    if (job.output.data == nullptr) return idsAreRows(job);
+    if (!poolQuantized(job)) return false;
+    const Matrix& output = job.output;
+    for (int64_t row = 1; row <= job.bags.copies; ++row)
+      std::copy_n(output.data, job.width * output.elementSize,
+                  output.data + row * output.rowStride);
+    return true;
   });
 }
 

@@ -61,6 +61,7 @@ class BagFinder {
 
   std::optional<BatchBags> run() {
     if (!openAll()) return std::nullopt;
+    if (!batch_.tiled.empty()) return readTiled();
     const int64_t keys = keyCount();
     const int64_t bags = bounds_.size() - (batch_.scan ? 0 : 1);
     if (keys <= 0 || bags <= 0 || bags % keys != 0) return std::nullopt;
@@ -129,6 +130,25 @@ class BagFinder {
         return false;
     }
     return true;
+  }
+
+  // One user's bag is pooled once.
+  std::optional<BatchBags> readTiled() {
+    const int64_t rows = *arguments_.size;
+    if (rows <= 0 || rows > INT32_MAX / std::max(ids_.size(), bounds_.size() + 1))
+      return std::nullopt;
+    BatchBags found;
+    Integers lengths{nullptr, bounds_.dtype() == c10::kLong};
+    for (size_t i = 0; i < batch_.tiled.size(); ++i) {
+      found.rows = batch_.tiled[i] ? 1 : rows;
+      if (arguments_.bounds[i].numel() != found.rows || !bounds_.take(found.rows, lengths.data))
+        return std::nullopt;
+      const int64_t count = sumLengths(lengths, found.rows);
+      if (count != arguments_.ids[i].numel() || !add(lengths, count, found)) return std::nullopt;
+      found.features.back().copies = rows - found.rows;
+    }
+    found.rows = rows;
+    return found;
   }
 
   bool readOffsets(int64_t keys, BatchBags& found) {

@@ -18,7 +18,8 @@ struct FeatureBags {
   Integers bounds;
   int64_t idCount;
   int64_t count;
-  Bounds boundsKind;  // any but Starts
+  Bounds boundsKind;   // any but Starts
+  int64_t copies = 0;  // of a single bag, in the rows after it
 };
 
 // Pools one feature into `output`, a row for each bag.

@@ -44,6 +44,8 @@ void writeBatch(PlanWriter& writer, const TableBatch& batch) {
   writeCheck(writer, batch.checkBeforePruning);
   writeNumbers(writer.choice(batch.pruning), batch.mapStarts);
   writeCheck(writer, batch.check);
+  writer.flag(!batch.tiled.empty());
+  for (const bool tiled : batch.tiled) writer.flag(tiled);
 }
 
 void readTables(PlanReader& reader, TableBatch& batch) {
@@ -91,6 +93,10 @@ TableBatch readBatch(PlanReader& reader) {
   reader.require(prunes ? std::ranges::is_sorted(batch.mapStarts) : !batch.checkBeforePruning,
                  "pruning");
   batch.check = readCheck(reader, features);
+  if (reader.version() >= 2 && reader.flag("tiling")) {
+    reader.require(batch.canTile(), "tiling");
+    while (batch.tiled.size() < features) batch.tiled.push_back(reader.flag("tiling"));
+  }
   return batch;
 }
 
@@ -100,6 +106,11 @@ int64_t TableBatch::rowBytes(const QuantizedFeature& feature) const {
   const int64_t bytes =
       headerBytesOf(feature.rowType) + feature.width * bitsOf(feature.rowType) / 8;
   return (bytes + rowAlignment - 1) / rowAlignment * rowAlignment;
+}
+
+bool TableBatch::canTile() const {
+  return idParts == features.size() && boundParts == idParts && idParts > 1 && weightParts == 0 &&
+         scan && !permute && pruning == Pruning::None && pooling != Pooling::None;
 }
 
 int64_t TableBatch::width() const {

@@ -49,6 +49,9 @@ struct TableBatch {
   size_t idParts = 1;
   size_t boundParts = 1;
   size_t weightParts = 0;
+  // If not empty, each feature has a part of ids and one of lengths. Those that are marked here
+  // stand for their tile(), whose count is the next of the op's `sizes`.
+  std::vector<bool> tiled;
 
   // Without its scan. If `sized`, its size hint is the next of the op's `sizes`.
   std::optional<JaggedPlan> permute;
@@ -71,13 +74,15 @@ struct TableBatch {
   size_t partCount() const { return idParts + boundParts + weightParts; }
   size_t tableCount() const { return pruning == Pruning::None ? 1 : 2; }
   size_t checkCount() const { return (checkBeforePruning ? 1 : 0) + (check ? 1 : 0); }
+  bool takesSize() const { return sized || !tiled.empty(); }
+  bool canTile() const;
   int64_t rowBytes(const QuantizedFeature& feature) const;
   // Of the result.
   int64_t width() const;
 };
 
 struct QuantizedPlan {
-  static constexpr int64_t kVersion = 1;
+  static constexpr int64_t kVersion = 2;
 
   std::vector<TableBatch> batches;
   // Its first sources are the batches, and the rest are the op's `others`.

@@ -1,6 +1,7 @@
 #include "ops/quantized/quantized_reference.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
 #include "ops/core/op_family.h"
@@ -31,9 +32,19 @@ struct JoinedBags {
   c10::IValue weights;
 };
 
+at::Tensor joinTiled(const TableBatch& batch, const BatchArguments& arguments, TensorSpan parts) {
+  if (batch.tiled.empty()) return join(parts);
+  std::vector<at::Tensor> all = parts.vec();
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (batch.tiled[i]) all[i] = all[i].tile({*arguments.size});
+  }
+  return at::cat(all);
+}
+
 JoinedBags joinBags(const TableBatch& batch, const BatchArguments& arguments) {
   if (!batch.permute) {
-    return {join(arguments.ids), join(arguments.bounds),
+    return {joinTiled(batch, arguments, arguments.ids),
+            joinTiled(batch, arguments, arguments.bounds),
             arguments.weights.empty() ? c10::IValue() : join(arguments.weights)};
   }
   const torch::jit::Stack stack{tensorOfNumbers(batch.order, c10::kInt), arguments.bounds.vec(),
@@ -101,7 +112,7 @@ bool rowsDependOnData(const TableBatch& batch) {
 }
 
 at::Tensor outlineBatch(const TableBatch& batch, const BatchArguments& arguments) {
-  const at::Tensor bounds = join(arguments.bounds);
+  const at::Tensor bounds = joinTiled(batch, arguments, arguments.bounds);
   c10::SymInt rows = 0;
   if (batch.pooling == Pooling::None) {
     if (!rowsDependOnData(batch))

@@ -25,22 +25,34 @@ void requestMatches(jit::Stack& stack) {
   stack.emplace_back(matches);
 }
 
-std::shared_ptr<const std::vector<c10::IValue>> parseKeys(std::string_view plan) {
-  const std::vector<std::string> keys = decodePlan<KeysPlan>(plan).keys;
-  return std::make_shared<std::vector<c10::IValue>>(keys.begin(), keys.end());
+struct KeysToRead {
+  DictReader reader;
+  std::vector<size_t> order;  // a list may hold a key twice
+};
+
+std::shared_ptr<const KeysToRead> parseKeys(std::string_view plan) {
+  std::unordered_map<std::string, size_t> numbers;
+  std::vector<std::string> distinct;
+  std::vector<size_t> order;
+  for (const std::string& key : decodePlan<KeysPlan>(plan).keys) {
+    if (numbers.try_emplace(key, distinct.size()).second) distinct.push_back(key);
+    order.push_back(numbers[key]);
+  }
+  return std::make_shared<KeysToRead>(DictReader(std::move(distinct)), std::move(order));
 }
 
 void dictValues(jit::Stack& stack) {
-  const auto dict = jit::pop(stack).toGenericDict();
-  const auto& keys = parsedPlan<std::vector<c10::IValue>>(stack.back(), "dict_values", parseKeys);
+  const c10::IValue dict = jit::pop(stack);
+  const auto& [reader, order] = parsedPlan<KeysToRead>(stack.back(), "dict_values", parseKeys);
+  c10::SmallVector<const c10::IValue*, 128> found(reader.keys().size(), nullptr);
+  reader.read(dict, [&](size_t key, const c10::IValue& value) { found[key] = &value; });
   c10::impl::GenericList values(c10::TensorType::get());
-  values.reserve(keys.size());
-  for (const c10::IValue& key : keys) {
-    const auto found = dict.find(key);
-    TORCH_CHECK(found != dict.end(), "KeyError: ", key.toStringRef());
-    values.push_back(found->value());
+  values.reserve(order.size());
+  for (const size_t key : order) {
+    TORCH_CHECK(found[key] != nullptr, "KeyError: ", reader.keys()[key]);
+    values.push_back(*found[key]);
   }
-  stack.back() = values;
+  stack.back() = std::move(values);
 }
 
 template <auto Parse, void (*Run)(jit::Stack&)>

@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <map>
 #include <unordered_set>
 
 #include "ops/core/tensors.h"
@@ -13,7 +14,7 @@ namespace recfuse {
 namespace {
 
 // Wraps on overflow, as TorchScript's integers do.
-int64_t evaluateSum(const LinearSum& sum, const std::vector<int64_t>& measures) {
+int64_t evaluateSum(const LinearSum& sum, c10::ArrayRef<int64_t> measures) {
   auto total = static_cast<uint64_t>(sum.constant);
   for (const auto& [measure, coefficient] : sum.terms) {
     total += static_cast<uint64_t>(measures[measure]) * static_cast<uint64_t>(coefficient);
@@ -31,25 +32,31 @@ std::optional<int64_t> itemOf(const at::Tensor& tensor) {
   return readable ? std::optional(tensor.item<int64_t>()) : std::nullopt;
 }
 
+const c10::IValue* fieldOf(const c10::IValue& object, const std::string& name) {
+  const auto slot = object.toObjectRef().type()->findAttributeSlot(name);
+  return slot ? &object.toObjectRef().getSlot(*slot) : nullptr;
+}
+
+const c10::IValue* itemAt(const c10::IValue& parent, int64_t index) {
+  c10::ArrayRef<c10::IValue> items;
+  if (parent.isList()) items = parent.toListRef();
+  if (parent.isTuple()) items = parent.toTupleRef().elements().asArrayRef();
+  return index >= 0 && static_cast<size_t>(index) < items.size() ? &items[index] : nullptr;
+}
+
 }  // namespace
 
 std::optional<c10::IValue> findItem(const c10::IValue& parent, const c10::IValue& key,
                                     int64_t index) {
-  if (key.isString() && parent.isObject()) {
-    const auto slot = parent.toObjectRef().type()->findAttributeSlot(key.toStringRef());
-    return slot ? std::optional(parent.toObjectRef().getSlot(*slot)) : std::nullopt;
-  }
-  if (key.isString()) {
-    if (!parent.isGenericDict()) return std::nullopt;
+  if (key.isString() && parent.isGenericDict()) {
     const auto dict = parent.toGenericDict();
     const auto found = dict.find(key);
     return found == dict.end() ? std::nullopt : std::optional(found->value());
   }
-  c10::ArrayRef<c10::IValue> items;
-  if (parent.isList()) items = parent.toListRef();
-  if (parent.isTuple()) items = parent.toTupleRef().elements().asArrayRef();
-  if (index < 0 || static_cast<size_t>(index) >= items.size()) return std::nullopt;
-  return items[static_cast<size_t>(index)];
+  const c10::IValue* item = !key.isString()     ? itemAt(parent, index)
+                            : parent.isObject() ? fieldOf(parent, key.toStringRef())
+                                                : nullptr;
+  return item != nullptr ? std::optional(*item) : std::nullopt;
 }
 
 std::optional<int64_t> takeMeasure(const Measure& measure, const c10::IValue& part,
@@ -83,24 +90,45 @@ bool namesDevice(const c10::IValue& named, c10::Device device) {
          (meansCurrent ? c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice() : named.toDevice());
 }
 
-RequestMatcher::RequestMatcher(RequestPlan plan) : plan_(std::move(plan)) {
-  for (const RequestPart& part : plan_.parts) keys_.emplace_back(part.key);
+RequestMatcher::RequestMatcher(RequestPlan plan)
+    : plan_(std::move(plan)), fields_(plan_.parts.size()) {
+  std::map<size_t, std::map<std::string, size_t>> keyed;
+  for (size_t i = 1; i < plan_.parts.size(); ++i) {
+    const RequestPart& part = plan_.parts[i];
+    TORCH_CHECK(!part.key || keyed[part.parent].emplace(*part.key, i).second,
+                "recfuse: damaged plan (a key occurs twice)");
+  }
+  for (const auto& [parent, parts] : keyed) {
+    fields_[parent] = std::make_unique<Fields>(
+        DictReader(c10::fmap(parts, [](const auto& each) { return each.first; })),
+        c10::fmap(parts, [](const auto& each) { return each.second; }));
+  }
 }
 
 bool RequestMatcher::matches(c10::Device modelDevice, const c10::IValue& arguments) const {
+  static const c10::IValue kAbsent;
   if (plan_.device == DeviceRule::Cpu && !modelDevice.is_cpu()) return false;
   if (plan_.device == DeviceRule::Cuda && !modelDevice.is_cuda()) return false;
-  std::vector<c10::IValue> values(plan_.parts.size());
-  values[0] = arguments;
+  c10::SmallVector<const c10::IValue*, 128> values(plan_.parts.size(), nullptr);
+  values[0] = &arguments;
   std::unordered_set<const void*> objects;
   for (size_t i = 1; i < values.size(); ++i) {
     const RequestPart& part = plan_.parts[i];
-    auto found = findItem(values[part.parent], keys_[i], part.index);
-    if (found.has_value() == (part.presence == Presence::Absent)) return false;
-    if (!found) continue;
-    if (!partMatches(part, *found, modelDevice)) return false;
-    if (found->isObject() && !objects.insert(found->internalToPointer()).second) return false;
-    values[i] = std::move(*found);
+    const c10::IValue& parent = *values[part.parent];
+    // A dict has filled in its parts.
+    if (!part.key) values[i] = itemAt(parent, part.index);
+    if (part.key && parent.isObject()) values[i] = fieldOf(parent, *part.key);
+    if ((values[i] != nullptr) == (part.presence == Presence::Absent)) return false;
+    if (values[i] == nullptr) {
+      values[i] = &kAbsent;
+      continue;
+    }
+    const c10::IValue& value = *values[i];
+    if (!partMatches(part, value, modelDevice)) return false;
+    if (value.isObject() && !objects.insert(value.internalToPointer()).second) return false;
+    if (const Fields* fields = value.isGenericDict() ? fields_[i].get() : nullptr)
+      fields->reader.read(
+          value, [&](size_t key, const c10::IValue& item) { values[fields->parts[key]] = &item; });
   }
   return conditionsHold(values);
 }
@@ -117,14 +145,14 @@ bool RequestMatcher::partMatches(const RequestPart& part, const c10::IValue& val
          (plan_.device == DeviceRule::Any || tensor.device() == device);
 }
 
-bool RequestMatcher::conditionsHold(const std::vector<c10::IValue>& parts) const {
+bool RequestMatcher::conditionsHold(c10::ArrayRef<const c10::IValue*> parts) const {
   std::vector<int64_t> measures;
   measures.reserve(plan_.measures.size());
   for (const Measure& measure : plan_.measures) {
     c10::SmallVector<int64_t, 2> operands;
     for (const LinearSum& operand : measure.operands)
       operands.push_back(evaluateSum(operand, measures));
-    const auto value = takeMeasure(measure, parts[measure.part], operands);
+    const auto value = takeMeasure(measure, *parts[measure.part], operands);
     if (!value) return false;
     measures.push_back(*value);
   }

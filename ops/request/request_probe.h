@@ -3,6 +3,7 @@
 
 #include <ATen/core/ivalue.h>
 
+#include "ops/request/dict_reader.h"
 #include "ops/request/request_plan.h"
 
 namespace recfuse {
@@ -30,10 +31,16 @@ class RequestMatcher {
 
  private:
   bool partMatches(const RequestPart& part, const c10::IValue& value, c10::Device device) const;
-  bool conditionsHold(const std::vector<c10::IValue>& parts) const;
+  bool conditionsHold(c10::ArrayRef<const c10::IValue*> parts) const;
+
+  // The parts that one part holds under keys.
+  struct Fields {
+    DictReader reader;
+    std::vector<size_t> parts;
+  };
 
   RequestPlan plan_;
-  std::vector<c10::IValue> keys_;
+  std::vector<std::unique_ptr<const Fields>> fields_;
 };
 
 }  // namespace recfuse

@@ -109,7 +109,9 @@ void Aliases::joinOutputs(Node* node) {
     Value* input = node->input(i);
     if (!isMutable(input)) continue;
     // A container that is written takes in the other inputs.
-    if ((holdsContainer(input->type()) || hasTrait(node, kTakesMemory)) && writesTo(node, i)) {
+    const bool takesIn =
+        holdsContainer(input->type()) ? !hasTrait(node, kRepairs) : hasTrait(node, kTakesMemory);
+    if (takesIn && writesTo(node, i)) {
       for (Value* other : node->inputs()) join(find(input), other);
     }
     if (!returnsMutable || !mayReturnPartOf(node, i)) continue;

@@ -1,8 +1,34 @@
 #include "passes/ir/remarks.h"
 
+#include <algorithm>
+#include <sstream>
+
 namespace recfuse {
 
 namespace {
+
+bool isTorchsOwn(const std::string& path) {
+  return std::ranges::any_of(
+      std::array{"/torch/nn/", "/torch/ao/", "/torch/_tensor.py", "/torch/functional.py"},
+      [&](const char* part) { return path.find(part) != std::string::npos; });
+}
+
+// A traced node has no source, but a stack of lines such as "model.py(27): forward".
+std::optional<std::string> authorsFrame(jit::Source& source) {
+  constexpr size_t kLongestStack = 16 << 10;
+  std::istringstream lines(
+      source.text_str().substr(0, std::min(source.size(), kLongestStack)).str());
+  const std::string first =
+      fmt::format("{}({}): ", source.filename().value_or(""), source.starting_line_no());
+  if (!lines.str().starts_with(first)) return std::nullopt;
+  for (std::string line; std::getline(lines, line);) {
+    const size_t open = line.rfind('(');
+    const size_t close = line.rfind("): ");
+    if (open < close && close != std::string::npos && !isTorchsOwn(line))
+      return line.substr(0, open) + ":" + line.substr(open + 1, close - open - 1);
+  }
+  return std::nullopt;
+}
 
 // The innermost line that is not torch's own: nobody wants to be shown F.embedding_bag.
 jit::SourceRange authorsRange(const Node& node) {
@@ -13,8 +39,8 @@ jit::SourceRange authorsRange(const Node& node) {
   jit::SourceRange range = original(node.sourceRange());
   const auto stack = node.callstack();
   auto calls = stack ? (*stack)->vec() : std::vector<jit::InlinedCallStackEntry>();
-  for (; !calls.empty() && range.source() &&
-         range.source()->filename().value_or("").find("/torch/nn/") != std::string::npos;
+  for (; !calls.empty() && range.source() && isTorchsOwn(range.source()->filename().value_or("")) &&
+         !authorsFrame(*range.source());
        calls.pop_back()) {
     const jit::SourceRange call = original(std::get<1>(calls.back()));
     if (call.source() != nullptr && call.source()->size() > 0) range = call;
@@ -30,6 +56,10 @@ void Remarks::add(const Node* node, bool applied, std::string message) {
   const jit::SourceRange range = authorsRange(*node);
   const auto& source = range.source();
   if (source == nullptr || source->size() == 0 || range.start() >= source->size()) return;
+  if (const auto frame = authorsFrame(*source)) {
+    remark.location = *frame;
+    return;
+  }
   const size_t line = source->lineno_for_offset(range.start());
   remark.location = fmt::format("{}:{}", source->filename().value_or("<script>"),
                                 source->lineno_to_source_lineno(line));

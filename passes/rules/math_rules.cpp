@@ -54,10 +54,17 @@ bool sizesAreValid(const Call& call) {
 }
 
 std::optional<Shape> shapeOfSum(const Call& call) {
-  const auto dims =
-      constantBool(call.named("keepdim")) == false ? listElements(call.input(1)) : std::nullopt;
+  const auto keeps = constantBool(call.named("keepdim"));
+  const auto dims = keeps ? listElements(call.input(1)) : std::nullopt;
   if (!dims || dims->size() != 1 || !call.shape(0).knownRank()) return std::nullopt;
-  return call.without(call.shape(0), call.facts.dimension(call.input(0), dims->front()));
+  const auto along = call.facts.dimension(call.input(0), dims->front());
+  return *keeps ? call.resized(call.shape(0), along, number(1))
+                : call.without(call.shape(0), along);
+}
+
+std::optional<Shape> shapeOfBatchedProduct(const Call& call) {
+  return call.ranked({call.facts.size(call.input(0), 0), call.facts.size(call.input(0), 1),
+                      call.facts.size(call.input(1), 2)});
 }
 
 std::optional<Dtype> dtypeOfSum(const Call& call) {
@@ -187,7 +194,7 @@ const RuleRows kMathRules{
     {{"aten::new_zeros"},
      {.traits = kMeasures, .shape = shapeGiven<1>, .dtype = dtypeOfCast, .safe = sizesAreValid<1>}},
     {{"aten::full_like", "aten::ones_like", "aten::zeros_like"},
-     {.traits = kMeasures, .shape = shapeOfFirst}},
+     {.traits = kMeasures, .shape = shapeOfFirst, .dtype = dtypeOfCast}},
     {{"aten::new_empty", "aten::new_full", "aten::new_ones"}, {.traits = kMeasures}},
 
     {{"aten::sum"},
@@ -211,7 +218,11 @@ const RuleRows kMathRules{
     {{"aten::gather"}, {.shape = shapeOfGather}},
 
     {{"aten::linear"}, {.shape = shapeOfLinear, .contiguous = always}},
-    {{"aten::layer_norm", "aten::softmax"}, {.shape = shapeOfFirst}},
+    {{"aten::layer_norm", "aten::log_softmax", "aten::prelu", "aten::softmax"},
+     {.shape = shapeOfFirst}},
+    {{"aten::batch_norm"}, {.writes = updatesStatistics, .shape = shapeOfFirst}},
+    {{"aten::bmm"}, {.shape = shapeOfBatchedProduct}},
+    {{"aten::mean"}, {.shape = shapeOfSum}},
     {{"aten::dropout"}, {.returns = anyInput, .shape = shapeOfFirst}},
     {{"aten::embedding"}, {.shape = shapeOfEmbedding, .dtype = dtypeOfFirst, .contiguous = always}},
     {{"aten::embedding_bag"}, {.shape = shapeOfBags, .dtype = dtypeOfBags, .contiguous = always}},
@@ -222,10 +233,9 @@ const RuleRows kMathRules{
       "aten::_to_copy", "aten::_transformer_encoder_layer_fwd", "aten::_unique2",
       "aten::_weight_norm"},
      {}},
-    {{"aten::batch_norm", "aten::batch_norm_gather_stats",
-      "aten::batch_norm_gather_stats_with_counts", "aten::batch_norm_update_stats",
-      "aten::cudnn_batch_norm", "aten::instance_norm", "aten::miopen_batch_norm",
-      "aten::native_batch_norm"},
+    {{"aten::batch_norm_gather_stats", "aten::batch_norm_gather_stats_with_counts",
+      "aten::batch_norm_update_stats", "aten::cudnn_batch_norm", "aten::instance_norm",
+      "aten::miopen_batch_norm", "aten::native_batch_norm"},
      {.writes = updatesStatistics}},
     {{"aten::_no_grad_embedding_renorm_", "aten::_no_grad_fill_", "aten::_no_grad_normal_",
       "aten::_no_grad_uniform_", "aten::_no_grad_zero_"},

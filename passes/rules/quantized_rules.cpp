@@ -11,7 +11,7 @@ std::optional<LinearSum> rowsOfFirstBatch(const Call& call, const QuantizedPlan&
   const auto bags = itemsOf(call, 2);
   const int64_t keys = batch.permute ? batch.permute->keys : std::ssize(batch.features);
   if (batch.pooling == Pooling::None || plan.columns.sources[0].broadcast != Broadcast::None ||
-      bags.size() < batch.partCount() || keys == 0)
+      bags.size() < batch.partCount() || keys == 0 || !batch.tiled.empty())
     return std::nullopt;
   LinearSum count = number(batch.scan ? 0 : -1);
   for (Value* part : bags.slice(batch.idParts, batch.boundParts))

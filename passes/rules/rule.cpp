@@ -60,11 +60,25 @@ bool hasTrait(const Node* node, Traits anyOf) {
 
 std::optional<Shape> pointwiseShape(const Call& call) {
   const jit::Operator* op = call.node->maybeOperator();
-  const auto holds = [](const Value* input) { return holdsTensor(input->type()); };
-  const bool keeps = op != nullptr && std::ranges::count(op->getTags(), at::Tag::pointwise) > 0 &&
-                     isTensor(call.input(0)) &&
-                     std::ranges::count_if(call.node->inputs(), holds) == 1;
-  return keeps ? shapeOfFirst(call) : std::nullopt;
+  if (op == nullptr || std::ranges::count(op->getTags(), at::Tag::pointwise) == 0 ||
+      !isTensor(call.input(0)))
+    return std::nullopt;
+  Shape shape = call.shape(0);
+  for (Value* input : call.node->inputs().slice(1)) {
+    if (!holdsTensor(input->type())) continue;
+    const Shape other = isTensor(input) ? call.facts.shape(input) : Shape{};
+    if (!isTensor(input) || !shape.knownRank() || !other.knownRank()) return std::nullopt;
+    const auto [shorter, longer] =
+        std::minmax(shape.sizes, other.sizes,
+                    [](const Sizes& a, const Sizes& b) { return a.size() < b.size(); });
+    Sizes sizes = longer;
+    for (size_t i = longer.size() - shorter.size(), at = 0; i < longer.size(); ++i, ++at) {
+      if (shorter[at] != sizes[i] && asNumber(shorter[at]) != 1)
+        sizes[i] = asNumber(sizes[i]) == 1 ? shorter[at] : call.unknownSize(i);
+    }
+    shape = call.ranked(sizes);
+  }
+  return shape;
 }
 
 bool isSplit(const Node* node) {

@@ -80,7 +80,7 @@ inline bool always(const Call& /*call*/) { return true; }
 inline std::optional<Shape> shapeOfFirst(const Call& call) { return call.shape(0); }
 inline std::optional<Dtype> dtypeOfFirst(const Call& call) { return call.dtype(0); }
 inline bool firstIsContiguous(const Call& call) { return call.facts.isContiguous(call.input(0)); }
-// For an op with torch's pointwise tag and one tensor.
+// For an op with torch's pointwise tag.
 std::optional<Shape> pointwiseShape(const Call& call);
 
 // Ops that several rules and passes tell apart.

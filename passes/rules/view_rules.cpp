@@ -60,8 +60,53 @@ std::optional<Dtype> dtypeOfView(const Call& call) {
 }
 
 std::optional<Shape> shapeOfFlatten(const Call& call) {
-  const bool whole = constantInt(call.input(1)) == 0 && constantInt(call.input(2)) == -1;
-  return whole ? std::optional(call.ranked({call.shape(0).numel})) : std::nullopt;
+  if (constantInt(call.input(1)) == 0 && constantInt(call.input(2)) == -1)
+    return call.ranked({call.shape(0).numel});
+  Sizes sizes = call.shape(0).sizes;
+  const auto first = call.dimension(1);
+  const auto last = call.dimension(2);
+  if (!first || !last || *first > *last || *last >= std::ssize(sizes)) return std::nullopt;
+  sizes[*first] = productOf({sizes.begin() + *first, sizes.begin() + *last + 1})
+                      .value_or(call.unknownSize(*first));
+  sizes.erase(sizes.begin() + *first + 1, sizes.begin() + *last + 1);
+  return call.ranked(sizes);
+}
+
+std::optional<Shape> shapeWithNewSize(const Call& call, Value* tensor, int64_t size) {
+  Shape shape = call.facts.shape(tensor);
+  const int64_t rank = std::ssize(shape.sizes) + 1;
+  const auto given = constantInt(call.input(1));
+  if (!shape.knownRank() || !given || *given < -rank || *given >= rank) return std::nullopt;
+  shape.sizes.insert(shape.sizes.begin() + (*given + rank) % rank, number(size));
+  return call.ranked(shape.sizes);
+}
+
+std::optional<Shape> shapeOfUnsqueeze(const Call& call) {
+  return shapeWithNewSize(call, call.input(0), 1);
+}
+
+std::optional<Shape> shapeOfStack(const Call& call) {
+  const auto pieces = listElements(call.input(0));
+  return pieces && !pieces->empty() ? shapeWithNewSize(call, pieces->front(), std::ssize(*pieces))
+                                    : std::nullopt;
+}
+
+std::optional<Shape> shapeOfSqueeze(const Call& call) {
+  const Shape base = call.shape(0);
+  const auto along = call.node->inputs().size() == 2 ? call.dimension(1) : std::nullopt;
+  const auto size =
+      along && *along < std::ssize(base.sizes) ? asNumber(base.sizes[*along]) : std::nullopt;
+  if (!size) return std::nullopt;
+  return *size == 1 ? call.without(base, along) : base;
+}
+
+std::optional<Shape> shapeOfTranspose(const Call& call) {
+  Shape shape = call.shape(0);
+  const auto a = call.dimension(1);
+  const auto b = call.dimension(2);
+  if (!a || !b || std::max(*a, *b) >= std::ssize(shape.sizes)) return std::nullopt;
+  std::swap(shape.sizes[*a], shape.sizes[*b]);
+  return shape;
 }
 
 std::optional<Shape> shapeOfSlice(const Call& call) {
@@ -257,7 +302,11 @@ const RuleRows kViewRules{
       .contiguous = firstIsContiguous,
       .safe = fillsSizes}},
     {{"aten::flatten"}, {.shape = shapeOfFlatten, .dtype = dtypeOfFirst}},
-    {{"aten::squeeze", "aten::t", "aten::transpose", "aten::unsqueeze"}, {.dtype = dtypeOfFirst}},
+    {{"aten::squeeze"}, {.shape = shapeOfSqueeze, .dtype = dtypeOfFirst}},
+    {{"aten::t"}, {.dtype = dtypeOfFirst}},
+    {{"aten::transpose"}, {.shape = shapeOfTranspose, .dtype = dtypeOfFirst}},
+    {{"aten::unsqueeze"}, {.shape = shapeOfUnsqueeze, .dtype = dtypeOfFirst}},
+    {{"aten::stack"}, {.traits = kAnyFirstInput, .shape = shapeOfStack}},
     {{"aten::slice"},
      {.traits = kView,
       .shape = shapeOfSlice,

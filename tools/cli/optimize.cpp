@@ -32,10 +32,15 @@ class OptimizeCommand final : public Command {
       const ModelFile reloaded = loadModel(draft, device());
       if (options.samples.empty()) return;
       showProgress("verifying");
-      result["verify"] =
-          compareOutcomes(runAll(inEvalMode(original.module), options.samples, device()),
-                          runAll(inEvalMode(reloaded.module), options.samples, device()),
-                          /*exact=*/false);
+      // The first run moves the original's state on, so a later one needs the file again.
+      bool isFresh = true;
+      const auto first = [&] {
+        return inEvalMode(std::exchange(isFresh, false) ? original.module
+                                                        : loadModel(model_, device()).module);
+      };
+      result["verify"] = compareModels(
+          first, [&] { return inEvalMode(reloaded.module); },
+          [&](const jit::Module&) { return options.samples; }, device(), /*exact=*/false);
       if (result["verify"]["ok"] != true) throw Mismatch();
     };
     showProgress("saving");

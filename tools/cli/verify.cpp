@@ -17,14 +17,16 @@ class VerifyCommand final : public Command {
 
  private:
   int run() override {
-    const ModelFile first = load(first_, device());
-    const ModelFile second = load(second_, device());
-    // Loading for the second too says so if they do not fit it.
-    requestsFor(second.module);
-    showProgress("verifying");
-    const std::vector<Request> requests = requestsFor(first.module);
-    const Json verdict = compareOutcomes(runAll(first.module, requests, device()),
-                                         runAll(second.module, requests, device()), exact_);
+    const auto loader = [&](const std::string& path) {
+      return [&] {
+        const ModelFile model = load(path, device());
+        showProgress("verifying");
+        return model.module;
+      };
+    };
+    const Json verdict = compareModels(
+        loader(first_), loader(second_),
+        [&](const torch::jit::Module& module) { return requestsFor(module); }, device(), exact_);
     show(verdict, printVerdict);
     return verdict["ok"] == true ? 0 : kMismatch;
   }

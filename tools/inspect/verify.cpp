@@ -1,26 +1,23 @@
 #include "tools/inspect/verify.h"
 
-#include <ATen/Context.h>
 #include <ATen/ops/isclose.h>
-#include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/jit/api/function_impl.h>
-#include <torch/csrc/jit/passes/inliner.h>
-#include <torch/csrc/jit/runtime/interpreter.h>
-#include <torch/csrc/jit/runtime/jit_exception.h>
-#include <torch/custom_class.h>
 
-#include "passes/ir/inlining.h"
-#include "passes/module/state_copier.h"
-#include "runtime/model_file.h"
-#include "runtime/requests.h"
+#include "tools/inspect/outcomes.h"
 
 namespace recfuse {
 namespace {
 
+using c10::IValue;
+
+// By the place of a tensor, its largest difference.
+using Differences = std::map<std::string, double>;
+
 class Comparison {
  public:
-  explicit Comparison(bool exact) : exact_(exact) {}
+  // `allowed` adds to the usual tolerances.
+  explicit Comparison(bool exact, Differences allowed = {})
+      : exact_(exact), allowed_(std::move(allowed)) {}
 
   void compare(const IValue& a, const IValue& b, const std::string& place) {
     if (a.tagKind() != b.tagKind()) return differ(place, "is {} and {}", a.tagKind(), b.tagKind());
@@ -42,6 +39,7 @@ class Comparison {
   }
 
   const std::vector<std::string>& differences() const { return differences_; }
+  const Differences& inFloats() const { return inFloats_; }
   double largestRounding() const { return largestRounding_; }
 
  private:
@@ -79,8 +77,10 @@ class Comparison {
     const double relative = a.scalar_type() == at::kHalf       ? 1e-3
                             : a.scalar_type() == at::kBFloat16 ? 1.6e-2
                                                                : 1.3e-6;
+    if (a.is_floating_point() && std::isfinite(largest))
+      inFloats_[place] = std::max(inFloats_[place], largest);
     if (!exact_ && a.is_floating_point() &&
-        at::isclose(y, x, relative, 1e-5, true).all().item<bool>()) {
+        at::isclose(y, x, relative, std::max(1e-5, allowed_[place]), true).all().item<bool>()) {
       largestRounding_ = std::max(largestRounding_, largest);
       return;
     }
@@ -89,89 +89,16 @@ class Comparison {
   }
 
   bool exact_;
+  Differences allowed_;
+  Differences inFloats_;
   std::vector<std::string> differences_;
   double largestRounding_ = 0;
 };
 
-// Runs forward as torch's executor would, but for the optimizations that take minutes on a large
-// model and are not what is being checked.
-class Forward {
- public:
-  explicit Forward(const jit::Module& module) : module_(module), code_(compile(false)) {}
-
-  IValue run(const Request& request) {
-    try {
-      return runWith(code_, request);
-    } catch (const jit::JITException& error) {
-      if (std::string_view(error.what()).find(kNeedsGeneralPath) == std::string_view::npos) throw;
-    }
-    code_ = compile(true);
-    return runWith(code_, request);
-  }
-
- private:
-  static constexpr const char* kNeedsGeneralPath = "recfuse: the request needs the general path";
-
-  // A general path is as long as the original, so it waits until a request misses the guard.
-  jit::Code compile(bool withGeneralPath) const {
-    const std::shared_ptr<Graph> graph = module_.get_method("forward").graph()->copy();
-    for (Node* call : allNodes(graph->block())) {
-      if (call->kind() != c10::prim::CallMethod ||
-          call->s(c10::attr::name) != "recfuse_general_forward")
-        continue;
-      if (withGeneralPath) {
-        jit::GraphFunction* callee = jit::tryToGraphFunction(call);
-        jit::inlineCallTo(call, callee, callee->graph().get());
-        continue;
-      }
-      const Builder here(call);
-      here.raise(kNeedsGeneralPath);
-      call->output()->replaceAllUsesWith(
-          here.op("prim::Uninitialized", {}, call->output()->type()));
-      call->destroy();
-    }
-    return jit::Code(asTorchRunsIt(*graph), "forward");
-  }
-
-  IValue runWith(const jit::Code& code, jit::Stack stack) const {
-    stack.insert(stack.begin(), module_._ivalue());
-    jit::InterpreterState(code).run(stack);
-    return stack.at(0);
-  }
-
-  const jit::Module& module_;
-  jit::Code code_;
-};
-
-Outcome runOnce(const jit::Module& module, Forward& forward, const Request& request,
-                c10::Device device) {
-  Outcome outcome{fitRequest(request, module, device)};
-  // Both models draw the same random numbers, and the caller's generator is left as it was.
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const at::Tensor state = generator.get_state();
-  const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
-  try {
-    // The result may be part of the module's state, which the next request changes.
-    outcome.result = StateCopier(torch::isCustomClass).copy(forward.run(outcome.arguments));
-  } catch (const std::exception& error) {
-    outcome.error = briefMessage(error);
-  }
-  return outcome;
-}
-
-}  // namespace
-
-std::vector<Outcome> runAll(const jit::Module& module, const std::vector<Request>& requests,
-                            c10::Device device) {
-  const PlainModes modes;
-  Forward forward(module);
-  return c10::fmap(
-      requests, [&](const Request& request) { return runOnce(module, forward, request, device); });
-}
-
-Json compareOutcomes(const std::vector<Outcome>& firsts, const std::vector<Outcome>& seconds,
-                     bool exact) {
-  Comparison comparison(exact);
+// Returns the errors that both raised.
+std::vector<std::string> compareOutcomes(const std::vector<Outcome>& firsts,
+                                         const std::vector<Outcome>& seconds,
+                                         Comparison& comparison) {
   std::vector<std::string> errors;
   for (size_t i = 0; i < firsts.size(); ++i) {
     const Outcome& first = firsts[i];
@@ -188,6 +115,35 @@ Json compareOutcomes(const std::vector<Outcome>& firsts, const std::vector<Outco
     comparison.compare(c10::ivalue::Tuple::create(first.arguments),
                        c10::ivalue::Tuple::create(second.arguments),
                        name + " afterwards, argument");
+  }
+  return errors;
+}
+
+}  // namespace
+
+Json compareModels(const ModelMaker& first, const ModelMaker& second,
+                   const std::function<std::vector<Request>(const torch::jit::Module&)>& requests,
+                   c10::Device device, bool exact) {
+  const auto outcomesOf = [&](const ModelMaker& make, int64_t jitter) {
+    const torch::jit::Module module = make();
+    return runAll(module, requests(module), device, jitter);
+  };
+  const std::vector<Outcome> firsts = outcomesOf(first, 0);
+  const std::vector<Outcome> seconds = outcomesOf(second, 0);
+  Comparison comparison(exact);
+  const std::vector<std::string> errors = compareOutcomes(firsts, seconds, comparison);
+  // Large terms that cancel round by more than the tolerances allow. How much more shows when the
+  // first model's own terms move by their last bit.
+  if (!exact && !comparison.differences().empty() && !comparison.inFloats().empty()) {
+    constexpr int64_t kJitters = 3;
+    constexpr double kMargin = 16;
+    Comparison jitters(true);
+    for (int64_t jitter = 1; jitter <= kJitters; ++jitter)
+      compareOutcomes(firsts, outcomesOf(first, jitter), jitters);
+    Differences allowed = jitters.inFloats();
+    for (auto& [place, difference] : allowed) difference *= kMargin;
+    comparison = Comparison(false, allowed);
+    compareOutcomes(firsts, seconds, comparison);
   }
   if (!errors.empty() && errors.size() == firsts.size()) {
     throw Error(

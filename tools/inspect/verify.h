@@ -5,21 +5,15 @@
 
 namespace recfuse {
 
-// What a model did with one request.
-struct Outcome {
-  Request arguments;
-  c10::IValue result;
-  std::optional<std::string> error;
-};
+// A model to compare. Each call gives a module in its first state, which the requests move on. So
+// only one of two need be in memory.
+using ModelMaker = std::function<torch::jit::Module()>;
 
-// Runs the module, in the mode that it is in, on a copy of each request in turn. Its state moves on
-// as it does. The outcomes do not hold the module, so only one of two need be in memory.
-std::vector<Outcome> runAll(const torch::jit::Module& module, const std::vector<Request>& requests,
-                            c10::Device device);
-
-// Compares results, errors and writes to the request. Unless `exact`, floats may differ by
-// rounding. Raises Error if every request raised in both, which would show nothing.
-Json compareOutcomes(const std::vector<Outcome>& firsts, const std::vector<Outcome>& seconds,
-                     bool exact);
+// Runs both on a copy of each request in turn, and compares results, errors and writes to the
+// request. Unless `exact`, floats may differ by rounding. Raises Error if every request raised in
+// both, which would show nothing.
+Json compareModels(const ModelMaker& first, const ModelMaker& second,
+                   const std::function<std::vector<Request>(const torch::jit::Module&)>& requests,
+                   c10::Device device, bool exact);
 
 }  // namespace recfuse

@@ -56,14 +56,16 @@ std::string verifyModels(const IValue& first, const IValue& second, const IValue
   const Json options = Json::parse(optionsText);
   const c10::Device device = deviceOf(options);
   const PlainModes modes;
-  // One copy is gone before the next is made.
-  const auto outcomesOf = [&](const IValue& model) {
-    const Module module = privateCopyOf(model, device);
-    return runAll(options.at("eval") == true ? inEvalMode(module) : module,
-                  requestsOf(requests, module), device);
+  const auto copiesOf = [&](const IValue& model) {
+    return [&] {
+      const Module module = privateCopyOf(model, device);
+      return options.at("eval") == true ? inEvalMode(module) : module;
+    };
   };
-  const std::vector<Outcome> expected = outcomesOf(first);
-  return dump(compareOutcomes(expected, outcomesOf(second), options.at("exact")));
+  return dump(compareModels(
+      copiesOf(first), copiesOf(second),
+      [&](const Module& module) { return requestsOf(requests, module); }, device,
+      options.at("exact")));
 }
 
 std::string profileModels(const IValue& given, const IValue& requests,

@@ -7,6 +7,7 @@
 //          that overlap it have been read by then.
 #include <algorithm>
 
+#include "ops/offsets/scan_plan.h"
 #include "passes/analysis/writes.h"
 #include "passes/fusions/fusions.h"
 
@@ -35,7 +36,7 @@ class JoinUndoer {
         !std::ranges::all_of(windows_, [&](const Window& window) { return canPart(window); }))
       return false;
     for (const Window& window : windows_) {
-      if (window.value->hasUses()) window.value->replaceAllUsesWith(valueOf(window));
+      if (window.value->hasUses()) rewriter_.replace(window.value, valueOf(window));
     }
     rewriter_.remarks.applied(cat_, "read {} pieces of a cat where they came from", pieces_.size());
     rewriter_.retire(cuts_);
@@ -116,14 +117,23 @@ class JoinUndoer {
     return end.has_value();
   }
 
+  Node* scanOfRows(Node* list) {
+    Node* scan = list->kind() == c10::prim::ListConstruct ? onlyUser(list->output()) : nullptr;
+    if (scan == nullptr || !isOp(scan, "recfuse::offsets_1") || !constantString(scan->input(0)))
+      return nullptr;
+    const ScanSpec spec = planOf<OffsetsPlan>(scan).scans[0];
+    const bool goesByRows = spec.kind == ScanKind::Complete && spec.rules == ScanRules::Fbgemm &&
+                            !rewriter_.aliases.isWritten(scan->output()) &&
+                            facts_.assumeDtype(list->input(0), kIndexDtypes);
+    return goesByRows ? scan : nullptr;
+  }
+
   bool takeRows(Value* matrix, Node* scan) {
     return std::ranges::all_of(matrix->uses(), [&](const jit::Use& use) {
       Node* user = cuts_.emplace_back(use.user);
       if (user->owningBlock() != cat_->owningBlock()) return false;
-      if (scan == nullptr && isOp(user, "fbgemm::asynchronous_complete_cumsum"))
-        return facts_.cannotRaise(user) &&
-               keepsElements(user->output(), rewriter_.aliases, facts_) &&
-               !rewriter_.aliases.escapes(user->output()) && takeRows(user->output(), user);
+      if (Node* next = scan == nullptr ? scanOfRows(user) : nullptr)
+        return takeRows(next->output(), cuts_.emplace_back(next));
       Node* unpack =
           isOp(user, "aten::unbind") && constantInt(user->input(1)) == 0 ? unpackOf(user) : nullptr;
       if (unpack == nullptr || unpack->outputs().size() != pieces_.size()) return false;
@@ -156,7 +166,9 @@ class JoinUndoer {
   Value* valueOf(const Window& window) const {
     const auto own = c10::ArrayRef(pieces_).slice(window.first, window.end - window.first);
     const Builder here(window.value->node());
-    if (window.scan != nullptr) return here.op(nameOf(window.scan), own[0], c10::TensorType::get());
+    if (window.scan != nullptr)
+      return here.op(nameOf(window.scan), {window.scan->input(0), here.tensors(own)},
+                     c10::TensorType::get());
     const auto repairs = [](const jit::Use& use) { return hasTrait(use.user, kRepairs); };
     if (own.size() == 1 && std::ranges::none_of(window.value->uses(), repairs)) return own[0];
     return here.op("aten::cat", {here.tensors(own), here.constant(0)}, c10::TensorType::get());

@@ -123,6 +123,7 @@ class QuantizedFuser {
         std::ranges::copy(match.*list, std::back_inserter(all.*list));
       if (match.size != nullptr) sizes.push_back(match.size);
       features += match.batch.features.size();
+      rewriter_.retire(match.bypassed);
     }
     const Builder here(anchor_);
     Value* none = here.constant(IValue());

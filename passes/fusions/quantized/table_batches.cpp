@@ -26,6 +26,7 @@ class StepMatcher {
     batch_.idParts = addParts(ids_);
     batch_.boundParts = takeScan() ? addParts(bounds_) : add(bounds_);
     if (isGiven(weights_)) batch_.weightParts = addParts(weights_);
+    if (rewriter_.settings.computesOnce && batch_.canTile()) takeTiles();
   }
 
  private:
@@ -142,6 +143,32 @@ class StepMatcher {
       bounds_ = view->input(0);
     }
     return true;
+  }
+
+  // One user's ids and lengths, repeated for each item.
+  void takeTiles() {
+    const auto countOf = [&](Value* part) -> Value* {
+      Node* tile = part->node();
+      const auto counts = isOp(tile, "aten::tile") ? listElements(tile->input(1)) : std::nullopt;
+      const bool fits = counts && counts->size() == 1 &&
+                        rewriter_.aliases.canMove(tile, match_.first) &&
+                        rewriter_.aliases.isUnchangedBetween(part, tile, match_.first) &&
+                        attempt([&] { return isFlat(tile->input(0)); });
+      return fits ? counts->front() : nullptr;
+    };
+    std::vector<bool> tiled(batch_.idParts);
+    for (size_t i = 0; i < tiled.size(); ++i) {
+      const std::array parts{&match_.bags[i], &match_.bags[i + tiled.size()]};
+      Value* count = countOf(*parts[0]);
+      if (count == nullptr || countOf(*parts[1]) != count ||
+          (match_.size != nullptr && match_.size != count))
+        continue;
+      match_.size = count;
+      tiled[i] = true;
+      for (Value** part : parts)
+        match_.bypassed.push_back(std::exchange(*part, (*part)->node()->input(0))->node());
+    }
+    if (match_.size != nullptr) batch_.tiled = tiled;
   }
 
   bool isFlat(Value* tensor) {

@@ -16,6 +16,8 @@ struct BatchMatch {
   Node* first = nullptr;
   Node* lookup = nullptr;
   std::unordered_set<Node*> absorbed;
+  // Tiles that it no longer reads, and whose errors it raises.
+  std::vector<Node*> bypassed;
 };
 
 // If `remarks` is given, it is told why a lookup does not match.

@@ -57,7 +57,9 @@ class RegionGrower {
       const bool depends =
           anyInput(node, [&](Value* input) { return dependents_.contains(input->node()); });
       if (hasLastingEffect(node)) {
-        if (depends || waitsForCheck_ || !readsPast(region_.dependents, node)) break;
+        if (depends || waitsForCheck_ || !readsPast(region_.dependents, node) ||
+            !readsPast(region_.calls, node))
+          break;
         continue;
       }
       if (computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
@@ -93,8 +95,7 @@ class RegionGrower {
     };
     const auto readsRepairs = [&](Node* node) { return anyInput(node, isRepaired); };
     return std::ranges::none_of(repairedBy(effect), isVisible) &&
-           std::ranges::none_of(nodes, readsRepairs) &&
-           std::ranges::none_of(region_.calls, readsRepairs);
+           std::ranges::none_of(nodes, readsRepairs);
   }
 
   bool canSink(Node* node) const {

@@ -55,6 +55,14 @@ void dictValues(jit::Stack& stack) {
   stack.back() = std::move(values);
 }
 
+void elementCounts(jit::Stack& stack) {
+  const TensorSpan tensors(stack.back());
+  c10::List<int64_t> counts;
+  counts.reserve(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) counts.push_back(tensors[i].numel());
+  stack.back() = std::move(counts);
+}
+
 template <auto Parse, void (*Run)(jit::Stack&)>
 jit::Operation createChecked(const jit::Node* node) {
   if (const std::string* plan = constantPlan(node)) Parse(*plan);
@@ -101,6 +109,8 @@ const jit::RegisterOperators kRequestOps({
                   c10::AliasAnalysisKind::PURE_FUNCTION),
     jit::Operator("recfuse::dict_values(str plan, Dict(str, Tensor) dict) -> Tensor(*)[]",
                   createChecked<parseKeys, dictValues>, c10::AliasAnalysisKind::FROM_SCHEMA),
+    jit::Operator("recfuse::element_counts(Tensor[] tensors) -> int[]",
+                  jit::Operation(elementCounts), c10::AliasAnalysisKind::PURE_FUNCTION),
     jit::Operator("recfuse::call_method(Any object, str name, Any arguments) -> Any",
                   jit::Operation(callMethod), c10::AliasAnalysisKind::CONSERVATIVE),
 });

@@ -180,6 +180,8 @@ const RuleRows kFusedRules{
     {{"recfuse::regroup_by_keys", "recfuse::regroup_plan", "recfuse::row_cache",
       "recfuse::request_matches"},
      {.returns = noInput}},
+    {{"recfuse::element_counts"},
+     {.traits = kMeasures | kAnyFirstInput, .returns = noInput, .safe = always}},
     {{"recfuse::current_weights", "recfuse::dict_values"}, {}},
 };
 

@@ -17,11 +17,13 @@ import fbgemm_gpu  # noqa: F401
 import torch
 
 import recfuse
+from differential import rankers
 from differential.host import compile_program, draw_updates, make_request, odd_requests, source_of
 from differential.programs import Program
 from support.answers import assert_equal, assert_same_outcome, run
 
 BATCH = 100
+RANKER_TOLERANCES = {"rtol": 1e-3, "atol": 1e-3}
 # enable_out_variant, optimize_memory, manage_output_tensors
 PLANNERS = [(False, False, False), (True, False, False), (True, True, False), (True, True, True)]
 
@@ -115,7 +117,7 @@ def check(body, seed):
     if seed % 3 == 0:
         updates = draw_updates(rng, len(requests), options["stock_ops"])
     original = compile_program(body, updates)
-    module, report = recfuse._rewrite._rewrite(original, samples, **options)
+    module, report = recfuse._rewrite._rewrite(original, samples, exact=True, **options)
     file, original_file = saved(module), saved(original)
     if "given" in body or '"] = ' in body:
         compare_writes(original, loaded(file), requests)
@@ -162,13 +164,46 @@ def check(body, seed):
     return fired, sum(map(bool, errors_in(expected))), len(requests)
 
 
+def check_ranker(seed):
+    """As check(), for a ranker. Unless the rewrite is exact, it may round in another way."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    original = rankers.Ranker(seed).compile()
+    requests = [rankers.make_request(batch) for batch in (2, 1, rng.choice([23, 61, 130]))]
+    requests += rankers.odd_requests(rng)
+    samples = [rankers.make_request(size, shortest=1) for size in rng.choice([(3,), (1, 6), (1,)])]
+    exact = rng.random() < 0.25
+    skip = rng.choice([(), (), (), (), ["compute_once"], ["skip_padding"], ["fuse_rows"]])
+    module, report = recfuse._rewrite._rewrite(original, samples, False, (), skip, exact=exact)
+    module, original = loaded(saved(module)), loaded(saved(original))
+    engines = [plainly(original), recfuse.Predictor(module), module]
+    changed = rng.choice(list(original.state_dict()))
+    raised = 0
+    for request in requests:
+        expected, *outcomes = (run(engine, request) for engine in engines)
+        raised += expected.error is not None
+        for outcome in outcomes:
+            assert_same_outcome(outcome, expected, **({} if exact else RANKER_TOLERANCES))
+        if request is requests[1]:
+            for each in (original, module):
+                getattr(each, changed).mul_(1.25)
+    return {each["pass"] for each in report["remarks"] if each["applied"]}, raised, len(requests)
+
+
+def is_ranker(seed):
+    return seed % 7 >= 5
+
+
+def source_for(seed):
+    return rankers.Ranker(seed).source if is_ranker(seed) else source_of(Program(seed).body)
+
+
 def check_or_describe(seed):
-    body = Program(seed).body
     try:
-        return check(body, seed)
+        return check_ranker(seed) if is_ranker(seed) else check(Program(seed).body, seed)
     except Exception as error:
         return (
-            f"seed {seed} fails:\n{source_of(body)}\n{type(error).__name__}: {str(error)[-1500:]}"
+            f"seed {seed} fails:\n{source_for(seed)}\n{type(error).__name__}: {str(error)[-1500:]}"
         )
 
 
@@ -181,7 +216,7 @@ def outcomes_of(seeds, jobs):
             try:
                 for seed, future in zip(batch, futures, strict=True):
                     if isinstance(future.exception(), BrokenProcessPool):
-                        yield f"seed {seed}, or one that ran beside it, crashes:\n{source_of(Program(seed).body)}"
+                        yield f"seed {seed}, or one that ran beside it, crashes:\n{source_for(seed)}"
                         break
                     yield future.result()
             finally:

@@ -7,6 +7,7 @@
 #include "ops/lookup/lookup_plan.h"
 #include "ops/quantized/quantized_plan.h"
 #include "ops/request/request_probe.h"
+#include "ops/rows/rows_plan.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {
@@ -71,6 +72,27 @@ Example quantizedExample() {
            {}}};
 }
 
+// Lookups in a table that is wide enough for every vector, beside dense columns.
+Example rowsExample() {
+  using Kind = Operand::Kind;
+  using rows::Source;
+  const auto entry = [](int64_t number) { return Operand{Kind::Entry, number}; };
+  const Operand no{Kind::Bool};
+  const Operand one{Kind::Int, 1};
+  const rows::RowsPlan plan{
+      {{Source::Kind::Weight}, {Source::Kind::Request}, {Source::Kind::Input}},
+      {{"aten::embedding", "", {entry(0), entry(1), one, no, no}},
+       {"aten::flatten", "using_ints", {entry(3), one, {Kind::Int, 2}}},
+       {"aten::cat", "", {{.kind = Kind::List, .items = {entry(4), entry(2)}}, one}},
+       {"aten::mul", "Tensor", {entry(5), entry(5)}}},
+      {6}};
+  return {encodePlan(plan),
+          {Tensors{at::randn({5, 37})},
+           Tensors{at::randint(5, {3, 2}, at::kLong)},
+           Tensors{at::randn({3, 4})},
+           {}}};
+}
+
 std::map<std::string, Example> examples() {
   const at::Tensor lengths = ints({1, 2, 0, 1}).view({2, 2});
   const at::Tensor ids = ints({0, 1, 2, 1});
@@ -94,6 +116,7 @@ std::map<std::string, Example> examples() {
        Tensors{ids, lengths, ints({3, 1}), at::randn({2, 2})},
        {}}};
   all["quantized_lookup"] = quantizedExample();
+  all["row_program"] = rowsExample();
   return all;
 }
 

@@ -36,7 +36,7 @@ def is_dense(tensor):
     return tensor.is_cpu and tensor.layout == torch.strided
 
 
-def assert_equal(actual, expected, exact=True):
+def assert_equal(actual, expected, exact=True, **tolerance):
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
         # The usual case, in a tenth of the time.
@@ -47,24 +47,24 @@ def assert_equal(actual, expected, exact=True):
             and actual.equal(expected)
         ):
             return
-        tolerance = {"rtol": 0, "atol": 0} if exact else {}
+        tolerance = tolerance or ({"rtol": 0, "atol": 0} if exact else {})
         torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
     elif isinstance(expected, dict):
         assert list(actual) == list(expected)
-        assert_equal(list(actual.values()), list(expected.values()), exact)
+        assert_equal(list(actual.values()), list(expected.values()), exact, **tolerance)
     elif isinstance(expected, list | tuple):
         assert len(actual) == len(expected)
         for each, wanted in zip(actual, expected, strict=True):
-            assert_equal(each, wanted, exact)
+            assert_equal(each, wanted, exact, **tolerance)
     elif hasattr(expected, "__dict__"):
-        assert_equal(vars(actual), vars(expected), exact)
+        assert_equal(vars(actual), vars(expected), exact, **tolerance)
     else:
         assert actual == expected
 
 
-def assert_same_outcome(actual, expected, exact=True):
+def assert_same_outcome(actual, expected, exact=True, **tolerance):
     assert (actual.error is None) == (expected.error is None), actual.error or expected.error
-    assert_equal(actual.result, expected.result, exact)
+    assert_equal(actual.result, expected.result, exact, **tolerance)
     assert_equal(actual.arguments, expected.arguments)
 
 

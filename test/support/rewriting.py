@@ -45,13 +45,14 @@ class Rewritten:
 
 def rewrite(model, samples, unlike=(), *, guide=True, exact=True, static=True, **options):
     """Rewrites, saves and loads. Then runs the samples, the requests unlike them, and the samples
-    again, beside the original: in the interpreter, and in a stock StaticModule."""
+    again, beside the original: in the interpreter, and in a stock StaticModule. With `exact`, the
+    rewrite is exact, and so must its answers be."""
     if not isinstance(model, torch.nn.Module):
         model = as_module(model)
     model = reloaded(torch.jit.script(model.eval()))
     guides = list(samples) if guide else None
-    report = recfuse.explain(model, guides, **options)
-    module = reloaded(recfuse.optimize(model, guides, check=False, **options))
+    report = recfuse.explain(model, guides, exact=exact, **options)
+    module = reloaded(recfuse.optimize(model, guides, check=False, exact=exact, **options))
     original, interpreted = reloaded(model), reloaded(module)
     planned = recfuse.Predictor(reloaded(module), engine="static") if static else None
     raised = 0

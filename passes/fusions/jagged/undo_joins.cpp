@@ -1,10 +1,10 @@
-// Before:  ids = cat([a, b, c]);  x, y, z = ids.split([numel(a), numel(b), numel(c)]);
-// ids[:numel(a) + numel(b)]
-//          l, m, n = cat([la, lb, lc]).view(3, -1).unbind()   # or unbind of its scan
+// Before:  ids = cat([a, b, c]);  x, y, z = ids.split([numel(a), numel(b), numel(c)])
+//          ids[: numel(a) + numel(b)]
+//          l, m, n = cat([la, lb, lc]).view(3, -1).unbind()   # or the unbind of its scan
 // After:   a, b, c;  cat([a, b]);  la, lb, lc                 # no node or size for each feature
-// When:    the pieces are contiguous vectors of one dtype that nothing changes, and each use of
-//          the cat cuts it where they meet. No window is returned. One may be repaired, if those
-//          that overlap it have been read by then.
+// When:    the pieces are contiguous vectors of one dtype that nothing changes, the cat is cut
+//          where they meet, and no window on it is returned. If FBGEMM repairs a window, the
+//          pieces of it that are read afterwards stay views of it.
 #include <algorithm>
 
 #include "ops/offsets/scan_plan.h"
@@ -20,6 +20,11 @@ struct Window {
   size_t first;
   size_t end;
   Node* scan = nullptr;  // if it is that scan of them
+  bool stays = false;    // it is the cat itself
+  // The repaired window through which it must be read.
+  Window* within = nullptr;
+  Value* joined = nullptr;
+  Node* pieces = nullptr;
 };
 
 class JoinUndoer {
@@ -32,11 +37,15 @@ class JoinUndoer {
       return false;
     starts_ = {number(0)};
     for (Value* piece : pieces_) starts_.push_back(starts_.back() + facts_.shape(piece).numel);
-    if (!findWindows(cat_->output()) || windows_.empty() ||
-        !std::ranges::all_of(windows_, [&](const Window& window) { return canPart(window); }))
+    const auto isPart = [&](const Window& window) { return !window.stays; };
+    if (!findWindows(cat_->output()) || std::ranges::none_of(windows_, isPart) ||
+        !std::ranges::all_of(windows_, [&](Window& window) { return canPart(window); }))
       return false;
-    for (const Window& window : windows_) {
-      if (window.value->hasUses()) rewriter_.replace(window.value, valueOf(window));
+    std::vector<Value*> fresh;
+    for (Window& window : windows_)
+      fresh.push_back(window.value->hasUses() ? valueOf(window) : window.value);
+    for (size_t i = 0; i < fresh.size(); ++i) {
+      if (fresh[i] != windows_[i].value) rewriter_.replace(windows_[i].value, fresh[i]);
     }
     rewriter_.remarks.applied(cat_, "read {} pieces of a cat where they came from", pieces_.size());
     rewriter_.retire(cuts_);
@@ -71,18 +80,22 @@ class JoinUndoer {
   }
 
   bool findWindows(Value* whole) {
-    return std::ranges::all_of(whole->uses(), [&](const jit::Use& use) {
-      Node* user = cuts_.emplace_back(use.user);
-      if (use.offset != 0 || user->owningBlock() != cat_->owningBlock()) return false;
-      if (hasTrait(user, kMeasures)) return true;
-      if (isSplit(user)) return takeSplit(user);
-      if (isOp(user, "aten::slice")) return takeSlice(user);
-      if (!isOp(user, "aten::view") || !facts_.cannotRaise(user)) return false;
+    bool isRead = false;
+    const bool fits = std::ranges::all_of(whole->uses(), [&](const jit::Use& use) {
+      Node* user = use.user;
+      const bool cuts = use.offset == 0 &&
+                        (isSplit(user) || isOp(user, "aten::slice") || isOp(user, "aten::view"));
+      if (!cuts) return isRead = true;
+      if (cuts_.emplace_back(user)->owningBlock() != cat_->owningBlock()) return false;
+      if (!isOp(user, "aten::view")) return isSplit(user) ? takeSplit(user) : takeSlice(user);
+      if (!facts_.cannotRaise(user)) return false;
       const Sizes sizes = facts_.shape(user->output()).sizes;
       if (sizes.size() == 1) return findWindows(user->output());
       return sizes.size() == 2 && asNumber(sizes[0]) == std::ssize(pieces_) && areEven() &&
              takeRows(user->output(), nullptr);
     });
+    if (isRead) windows_.push_back({.value = whole, .end = pieces_.size(), .stays = true});
+    return fits;
   }
 
   Node* unpackOf(Node* maker) {
@@ -143,7 +156,7 @@ class JoinUndoer {
     });
   }
 
-  bool canPart(const Window& window) const {
+  bool canPart(Window& window) {
     const Aliases& aliases = rewriter_.aliases;
     if (aliases.escapes(window.value) || aliases.layoutIsRead(window.value)) return false;
     if (window.scan != nullptr) return aliases.writersOf(cat_->output()).empty();
@@ -158,20 +171,46 @@ class JoinUndoer {
       const auto readsFirst = [&](const jit::Use& use) {
         return use.user->isBefore(writer) && !mayReturnPartOf(use.user, use.offset);
       };
-      return repaired->value == window.value || repaired->end <= window.first ||
-             window.end <= repaired->first || std::ranges::all_of(window.value->uses(), readsFirst);
+      if (repaired->value == window.value || repaired->end <= window.first ||
+          window.end <= repaired->first || std::ranges::all_of(window.value->uses(), readsFirst))
+        return true;
+      const bool isRepaired = std::ranges::any_of(window.value->uses(), repairs);
+      const bool hasOneHolder = window.within == nullptr || window.within == &*repaired;
+      window.within = &*repaired;
+      return window.end == window.first + 1 && !window.stays && !isRepaired && hasOneHolder;
     });
   }
 
-  Value* valueOf(const Window& window) const {
+  static bool repairs(const jit::Use& use) { return hasTrait(use.user, kRepairs); }
+
+  Value* valueOf(Window& window) const {
+    if (window.stays) return window.value;
     const auto own = c10::ArrayRef(pieces_).slice(window.first, window.end - window.first);
-    const Builder here(window.value->node());
-    if (window.scan != nullptr)
+    if (window.scan != nullptr) {
+      const Builder here(window.scan);
       return here.op(nameOf(window.scan), {window.scan->input(0), here.tensors(own)},
                      c10::TensorType::get());
-    const auto repairs = [](const jit::Use& use) { return hasTrait(use.user, kRepairs); };
+    }
+    if (window.within != nullptr)
+      return piecesOf(*window.within)->output(window.first - window.within->first);
     if (own.size() == 1 && std::ranges::none_of(window.value->uses(), repairs)) return own[0];
-    return here.op("aten::cat", {here.tensors(own), here.constant(0)}, c10::TensorType::get());
+    const Builder here(cat_);
+    if (window.joined == nullptr)
+      window.joined =
+          here.op("aten::cat", {here.tensors(own), here.constant(0)}, c10::TensorType::get());
+    return window.joined;
+  }
+
+  Node* piecesOf(Window& window) const {
+    if (window.pieces != nullptr) return window.pieces;
+    const auto own = c10::ArrayRef(pieces_).slice(window.first, window.end - window.first);
+    Value* whole = window.stays ? cat_->output() : valueOf(window);
+    const Builder here(whole->node()->next());
+    Value* sizes = here.op("recfuse::element_counts", here.tensors(own), c10::ListType::ofInts());
+    Value* list =
+        here.op("aten::split", {whole, sizes, here.constant(0)}, c10::ListType::ofTensors());
+    return window.pieces = here.node("prim::ListUnpack", list,
+                                     std::vector<TypePtr>(own.size(), c10::TensorType::get()));
   }
 
   Rewriter& rewriter_;

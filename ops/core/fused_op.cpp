@@ -47,7 +47,10 @@ const at::Tensor& Outputs::make(size_t slot, c10::IntArrayRef sizes, c10::Scalar
 
 void Outputs::adopt(size_t slot, const at::Tensor& result) {
   if (slots_[slot].isTensor()) {
-    make(slot, result.sizes(), result.scalar_type(), result.device()).copy_(result);
+    const at::Tensor& planned = make(slot, result.sizes(), result.scalar_type(), result.device());
+    if (result.is_non_overlapping_and_dense())
+      planned.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes(), result.strides());
+    planned.copy_(result);
   } else {
     slots_[slot] = result;
   }

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <numeric>
+
 #include "ops/lowering/op_table.h"
 #include "ops/lowering/schedule.h"
 
@@ -113,6 +115,13 @@ void Lowering::addOutput(const Tracked& value) {
   const Storage storage = c10::isFloatingType(dtype) ? Storage::F32 : Storage::I64;
   const Rows rows = converted(draft, rowsOf(value), storage);
   Output output{rows.sizes, dtype, storage, dtype == c10::kFloat || dtype == c10::kLong};
+  // A later view, and the rounding of a later product, depend on the strides.
+  if (const at::Tensor& twin = value.twin.toTensor(); !twin.is_contiguous()) {
+    output.direct = false;
+    output.order.resize(twin.dim());
+    std::iota(output.order.rbegin(), output.order.rend(), 0);
+    std::ranges::stable_sort(output.order, {}, [&](int64_t i) { return twin.stride(i); });
+  }
   Extent outer;
   for (const Extent& size : rows.sizes) {
     if ((!size.isFixed() && outer.fixed > 1) || (size.batch && outer.axis != kNoAxis))

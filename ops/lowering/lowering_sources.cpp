@@ -54,7 +54,8 @@ Tracked Lowering::addSource(const Source& source, const c10::IValue& value) {
     state.expected = draft.program.numbers.size();
     draft.program.numbers.push_back({index});
     if (source.kind != Source::Kind::Steps) return {value, Count{index}};
-    const Extent steps{.axis = draft.addAxis(value.toInt(), false)};
+    // On one step, torch allows views that it refuses on more.
+    const Extent steps{.axis = draft.addAxis(value.toInt(), value.toInt() == 1)};
     draft.program.numbers.back().size = steps;
     return {value, steps};
   }

@@ -10,10 +10,10 @@
 namespace recfuse::rows {
 namespace {
 
-// The first to give a size sets it.
-bool agreeOn(int64_t& size, int64_t value, int64_t least) {
-  if (size == 0) size = value;
-  return size == value && value >= least && value <= INT32_MAX;
+// The first to give a size sets it. A size of 1 has programs of its own.
+bool agreeOn(int64_t& size, int64_t value, int64_t most = INT32_MAX) {
+  if (size == 0 && value > 1 && value <= most) size = value;
+  return size == value && value > 0;
 }
 
 template <class T>
@@ -50,7 +50,7 @@ bool Binding::bindTensor(const ExpectedTensor& expected, const c10::IValue& valu
   if (tensor == nullptr || !fits(expected, *tensor)) return false;
   const int64_t first = expected.sizes.empty() ? 0 : expected.sizes[0];
   if (first < ExpectedTensor::kAny &&
-      !agreeOn(batch, tensor->sizes()[0] - (first == ExpectedTensor::kBatchAndOne ? 1 : 0), 2))
+      !agreeOn(batch, tensor->sizes()[0] - (first == ExpectedTensor::kBatchAndOne ? 1 : 0)))
     return false;
   if (expected.isRead && !expected.contiguous && !expected.isTable)
     tensor = &copies_.emplace_back(tensor->contiguous());
@@ -67,8 +67,8 @@ bool Binding::bind(const Program& program, const SourceValues& values) {
     const int64_t number = sources[expected.source].number = values[expected.source].toInt();
     if (!expected.size) continue;
     if (expected.size->isFixed() ? number != expected.size->fixed
-        : expected.size->batch   ? !agreeOn(batch, number, 2)
-                                 : !agreeOn(axes[expected.size->axis], number, 1))
+        : expected.size->batch   ? !agreeOn(batch, number)
+                                 : !agreeOn(axes[expected.size->axis], number, kMaxRowElements))
       return false;
   }
   return std::ranges::all_of(program.tensors, [&](const ExpectedTensor& expected) {
@@ -126,6 +126,12 @@ void Binding::makeOutputs(const Program& program, Outputs& slots) {
     c10::SmallVector<int64_t, 5> sizes;
     for (const Extent& size : output.sizes) sizes.push_back(sizeOf(size));
     const at::Tensor& result = slots.make(outputs.size(), sizes, output.dtype, c10::kCPU);
+    if (!output.order.empty()) {
+      c10::SmallVector<int64_t, 5> strides(sizes.size());
+      int64_t stride = 1;
+      for (const int64_t i : output.order) strides[i] = std::exchange(stride, stride * sizes[i]);
+      result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+    }
     if (!output.direct) {
       staged_.emplace_back(
           result,

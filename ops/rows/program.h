@@ -167,6 +167,8 @@ struct Output {
   Storage storage = Storage::F32;
   // The program writes it as it is returned: in that dtype, by rows and then by steps.
   bool direct = true;
+  // Unless it is contiguous: its dimensions, from the innermost in memory outwards.
+  std::vector<int64_t> order;
 };
 
 // A step from which the runs of an axis follow, since equal steps give equal rows.

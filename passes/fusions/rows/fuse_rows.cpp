@@ -60,17 +60,10 @@ class BlockFuser {
     if (isTensor(maker->input(0))) leaveItemsOut(maker->input(0));
   }
 
-  // Outputs are contiguous, which only a view or a look at the strides could tell.
-  bool changesStrides(Value* output) const {
-    const IValue* seen = search_.rehearsal.find(output);
-    return seen != nullptr && seen->isTensor() && !seen->toTensor().is_contiguous() &&
-           (rewriter_.aliases.isViewed(output) || rewriter_.aliases.layoutIsRead(output));
-  }
-
   bool leave(c10::ArrayRef<Node*> nodes, const std::string& reason) {
     for (Node* node : nodes) {
       search_.leftOut.insert(node);
-      if (matters(node) && (rewriter_.settings.fusesDense || !isProduct(node)))
+      if (matters(node) && !reason.empty() && (rewriter_.settings.fusesDense || !isProduct(node)))
         rewriter_.remarks.declined(node, "{} is in no row program: {}", nameOf(node), reason);
     }
     return false;
@@ -82,10 +75,6 @@ class BlockFuser {
     if (region.computing.empty()) return leave(first, region.obstacle);
     RegionPlan planned = planRegion(region, rewriter_);
     if (!isWorthFusing(planned, region)) return leave(region.computing, "");
-    if (const auto odd = std::ranges::find_if(planned.outputs,
-                                              [&](Value* each) { return changesStrides(each); });
-        odd != planned.outputs.end())
-      return leave((*odd)->node(), "a view depends on the strides of its result");
     try {
       planned.plan.cache = 1;
       const rows::Program program = rows::lowerPlan(planned.plan, planned.outlines);

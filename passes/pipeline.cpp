@@ -24,6 +24,7 @@ constexpr int64_t kMaxLintedNodes = 1000;
 
 constexpr std::string_view kDropProfilerRanges = "drop_profiler_ranges";
 constexpr std::string_view kSpecialize = "specialize";
+constexpr std::string_view kFuseLookups = "fuse_lookups";
 constexpr std::string_view kFoldBatchNorm = "fold_batch_norm";
 
 // Ranges and jagged permutes take their scans before fuse_offsets takes the rest. Lookups take in
@@ -40,11 +41,11 @@ constexpr std::array kPasses{
     Pass{"fuse_jagged_permute", fuseJaggedPermute},
     Pass{"fuse_offsets", fuseOffsets},
     Pass{"undo_joins", undoJoins},
-    Pass{"fuse_lookups", fuseLookups},
+    Pass{kFuseLookups, fuseLookups},
     Pass{"fuse_quantized_lookups", fuseQuantizedLookups},
     Pass{kComputeOnce, sinkRepeats},
     Pass{kFuseRows, fuseRows},
-    Pass{"fuse_lookups", fuseRemainingLookups},
+    Pass{kFuseLookups, fuseRemainingLookups},
     Pass{kFoldBatchNorm, foldBatchNorm, false},
     Pass{"group_offsets", groupOffsets},
     Pass{"gather_dict_reads", gatherDictReads},
@@ -193,12 +194,11 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
   Version version;
   const auto fuse = [&](const std::shared_ptr<Graph>& graph, Facts& facts, Remarks& remarks) {
     const bool lints = sizeOf(*graph) <= kMaxLintedNodes;
-    const PassSettings settings{samples,
-                                facts.assumptions().enabled() ? device : DeviceRule::Any,
-                                runs(kFuseRows),
-                                runs(kFuseDense),
-                                runs(kComputeOnce),
-                                runs(kSkipPadding)};
+    const PassSettings settings{
+        samples,           facts.assumptions().enabled() ? device : DeviceRule::Any,
+        runs(kFuseRows),   runs(kFuseRows) && runs(kFuseLookups),
+        runs(kFuseDense),  runs(kComputeOnce),
+        runs(kSkipPadding)};
     for (const Pass& pass : kPasses) {
       const bool isWanted = pass.name == kFuseRows ? settings.makesRowPrograms() : runs(pass.name);
       if (!isWanted || (pass.emitsOurOps && options_.stockOps)) continue;

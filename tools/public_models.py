@@ -56,9 +56,9 @@ def case(function: Callable[[], Case]) -> Callable[[], Case]:
     return function
 
 
-def build(name: str) -> Case:
+def build(name: str, cases: dict[str, Callable[[], Case]] = CASES) -> Case:
     torch.manual_seed(0)
-    made = CASES[name]()
+    made = cases[name]()
     randomize(made.model.eval())
     return made
 
@@ -177,15 +177,19 @@ def deepctr() -> types.ModuleType:
     return deepctr_torch
 
 
-@case
-def deepctr_deepfm() -> Case:
+def deepctr_criteo(model: str, **options: Any) -> Case:
     library = deepctr()
     features = [library.inputs.SparseFeat(name, VOCAB, WIDTH) for name in CRITEO_SPARSE]
     features += [library.inputs.DenseFeat(name, 1) for name in CRITEO_DENSE]
     return Case(
-        library.models.DeepFM(features, features),
+        getattr(library.models, model)(features, features, **options),
         lambda batch: torch.cat([ids(batch, 26).float(), torch.rand(batch, 13)], dim=1),
     )
+
+
+@case
+def deepctr_deepfm() -> Case:
+    return deepctr_criteo("DeepFM")
 
 
 @case

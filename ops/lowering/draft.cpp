@@ -143,6 +143,7 @@ Places Draft::fill(int registerId, const Places& places) {
   for (const auto segment : segmentsOf(source)) {
     Places own(segment.begin(), segment.end());
     int part = locate(own[0]).root;
+    TORCH_INTERNAL_ASSERT(registers[part].storage == target.storage);
     const bool moves = part != registerId && registers[part].home == Register::Home::Arena &&
                        registers[part].domain == target.domain &&
                        registers[part].width == std::ssize(own) && areRuns(own, std::ssize(own));

@@ -24,18 +24,15 @@ Rows wrapped(const Call& call, const Rows& rows) {
   return call.dtype() == c10::kInt ? converted(call.draft, rows, Storage::I32) : rows;
 }
 
-Rows timesAlpha(const Call& call, const Tracked& value) {
-  const c10::IValue alpha = call.constant("alpha");
-  const Rows rows = operandOf(call, value);
-  if (alpha.isNone() || alpha.toScalar().toDouble() == 1) return rows;
-  call.lowering.rounds();
-  return call.map(Mul, rows, operandOf(call, {alpha}));
-}
-
 OpLowering sum(Operation operation, size_t first) {
   return computes([=](Call& call) {
-    return wrapped(
-        call, call.map(operation, operandOf(call, call[first]), timesAlpha(call, call[1 - first])));
+    const Rows left = operandOf(call, call[first]);
+    const Rows right = operandOf(call, call[1 - first]);
+    const double alpha = call.constant("alpha").toOptional<at::Scalar>().value_or(1).toDouble();
+    if (alpha == 1) return wrapped(call, call.map(operation, left, right));
+    require(call.dtype() == c10::kFloat, "it scales integers");
+    call.lowering.rounds();
+    return call.map(MulAdd, right, operation == Add ? alpha : -alpha, left);
   });
 }
 
@@ -87,8 +84,10 @@ Results lowerClamp(Call& call) {
   Rows rows = operandOf(call, call[0]);
   for (const auto& [name, operation] :
        {std::pair("min", Max), {"min_val", Max}, {"max", Min}, {"max_val", Min}}) {
-    if (const Tracked* bound = call.given(name))
-      rows = call.map(operation, operandOf(call, *bound), rows);
+    const Tracked* bound = call.given(name);
+    if (bound == nullptr) continue;
+    if (bound->twin.isTensor() && call.dtype() == c10::kFloat) call.lowering.rounds();
+    rows = call.map(operation, operandOf(call, *bound), rows);
   }
   return rows;
 }
@@ -173,11 +172,34 @@ Rows softplus(const Call& call, const Rows& x) {
   return call.map(Where, call.map(Less, settingOf(call, "threshold"), scaled), x, smooth);
 }
 
+Rows scaledElu(const Call& call, const Rows& x, double alpha, double scale, double inputScale) {
+  const Rows below = call.map(Expm1, call.map(Mul, x, inputScale));
+  return call.map(Where, call.map(Less, x, 0.0), call.map(Mul, below, alpha * scale),
+                  call.map(Mul, x, scale));
+}
+
 Rows elu(const Call& call, const Rows& x) {
-  const double scale = settingOf(call, "scale");
-  const Rows below = call.map(Expm1, call.map(Mul, x, settingOf(call, "input_scale")));
-  return call.map(Where, call.map(Less, x, 0.0),
-                  call.map(Mul, below, settingOf(call, "alpha") * scale), call.map(Mul, x, scale));
+  return scaledElu(call, x, settingOf(call, "alpha"), settingOf(call, "scale"),
+                   settingOf(call, "input_scale"));
+}
+
+Rows selu(const Call& call, const Rows& x) {
+  return scaledElu(call, x, 1.6732632423543772, 1.0507009873554805, 1);
+}
+
+Rows relu6(const Call& call, const Rows& x) { return call.map(Min, 6.0, call.map(Max, 0.0, x)); }
+
+Rows hardsigmoid(const Call& call, const Rows& x) {
+  return call.map(Div, relu6(call, call.map(Add, x, 3.0)), 6.0);
+}
+
+Rows mish(const Call& call, const Rows& x) {
+  return call.map(Mul, x, call.map(Tanh, call.map(Log1p, call.map(Exp, x))));
+}
+
+Rows addcmul(const Call& call, const Rows& x) {
+  return call.map(MulAdd, call.map(Mul, call.floats(call[1]), settingOf(call, "value")),
+                  call.floats(call[2]), x);
 }
 
 const OpLowerings kElementwiseLowerings{
@@ -186,6 +208,9 @@ const OpLowerings kElementwiseLowerings{
     {{"rsub"}, sum(Sub, 1)},
     {{"mul", "multiply"}, computes(lowerMul)},
     {{"div", "true_divide"}, computes(lowerDiv)},
+    // Traced models divide their fixed sizes with it.
+    {{"floor_divide"},
+     computes([](Call&) -> Results { throw Declined("it rounds its quotient"); })},
     {{"remainder"}, computes(lowerRemainder)},
     {{"pow"}, computes(lowerPow)},
     {{"square"}, computes([](Call& call) {
@@ -236,6 +261,14 @@ const OpLowerings kElementwiseLowerings{
     {{"gelu"}, function(gelu)},
     {{"softplus"}, function(softplus)},
     {{"elu"}, function(elu)},
+    {{"selu"}, function(selu)},
+    {{"relu6"}, function(relu6)},
+    {{"hardsigmoid"}, function(hardsigmoid)},
+    {{"hardswish"}, function([](const Call& call, const Rows& x) {
+       return call.map(Mul, x, hardsigmoid(call, x));
+     })},
+    {{"mish"}, function(mish)},
+    {{"addcmul"}, function(addcmul)},
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ TableOfCall tableOf(const Call& call, const Tracked& value) {
   ExpectedTensor& expected = call.lowering.expected(*whole);
   require(expected.sizes.size() == 2 && expected.sizes[1] > 0, "its table is no matrix");
   // Rows that lie apart are read where they are, unless a step has taken them for dense.
-  if (!expected.contiguous && !expected.isTable) {
+  if (expected.layout != 0 && !expected.isTable) {
     require(!expected.isRead && value.twin.toTensor().stride(1) == 1,
             "the rows of its table are not dense");
     expected.isTable = true;
@@ -155,7 +155,7 @@ enum class BagMode : uint8_t { Sum, Mean, Max };
 // The length of each bag, if the offsets give all the same.
 std::optional<int64_t> evenLength(const Tracked& offsets, const Extent& ids) {
   if (const auto* even = offsets.as<EvenOffsets>())
-    return even->total == ids ? std::optional(even->length) : std::nullopt;
+    return even->total == productOf({&ids, 1}) ? std::optional(even->length) : std::nullopt;
   const at::Tensor& known = offsets.twin.toTensor();
   if (!ids.isFixed() || known.dim() != 1 || known.numel() == 0 || ids.fixed % known.numel() != 0)
     return std::nullopt;
@@ -183,8 +183,9 @@ Tracked poolEvenBags(const Call& call, const TableOfCall& table, BagMode mode, i
     lowering.rounds();
     require(weights->twin.toTensor().sizes() == call[1].twin.toTensor().sizes(),
             "its weights do not fit its ids");
-    rows = call.map(Operation::Mul, rows,
-                    unsqueezed(reshaped(call.draft, lowering.rowsOf(*weights), ids.sizes), 2));
+    rows = call.map(
+        Operation::Mul, rows,
+        unsqueezed(reshaped(call.draft, lowering.operand(*weights, c10::kFloat), ids.sizes), 2));
   }
   Rows count = lowering.number(static_cast<double>(ids.sizes[1].fixed));
   if (paddingId >= 0) {

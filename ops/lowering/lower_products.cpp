@@ -28,11 +28,9 @@ Rows timesPacked(const Call& call, const Rows& rows, const Tracked& weights, int
   const at::Tensor& matrix = weights.twin.toTensor();
   require(matrix.numel() > 0 && rows.rank() > 0 && rows.sizes.back() == Extent{matrix.size(summed)},
           "it mixes rows, or the steps of a history");
-  return timesWeights(
-      call.draft, rows,
-      {*call.lowering.packable(weights), summed == 1, matrix.numel() / matrix.size(summed)},
-      bias != nullptr ? std::optional(call.floats(*bias)) : std::nullopt,
-      call.lowering.options.computesOnce);
+  return timesWeights(call.draft, rows, {*call.lowering.packable(weights), summed == 1, matrix},
+                      bias != nullptr ? std::optional(call.floats(*bias)) : std::nullopt,
+                      call.lowering.options.computesOnce);
 }
 
 bool isMatrix(const Call& call, const Tracked& value) {
@@ -127,6 +125,13 @@ Rows contract(const Call& call, const Tracked& a, const std::string& ofA, const 
 
   Rows right = Labelled{factorOf(call, b), ofB}.as(shared + summed + width);
   const int64_t outer = std::ssize(shared) + std::ssize(height);
+  require(std::equal(left.sizes.begin() + outer, left.sizes.end(),
+                     right.sizes.begin() + std::ssize(shared),
+                     [](const Extent& a, const Extent& b) {
+                       return a == b || (a.axis != kNoAxis && b != Extent{}) ||
+                              (b.axis != kNoAxis && a != Extent{});
+                     }),
+          "it sums over a size that is broadcast");
   const std::vector<Extent> widths(right.sizes.end() - std::ssize(width), right.sizes.end());
   const auto merge = [&](const Rows& rows, int64_t first, size_t count) {
     return count == 0 ? unsqueezed(rows, first)
@@ -178,15 +183,26 @@ Results lowerTensordot(Call& call) {
 }
 
 Results lowerAttention(Call& call) {
-  require(call.given("attn_mask") == nullptr && !call.constant("is_causal").toBool() &&
-              call.constant("dropout_p").toDouble() == 0,
-          "it has a mask or dropout");
+  require(!call.constant("is_causal").toBool() && call.constant("dropout_p").toDouble() == 0,
+          "it is causal, or drops out");
   const Rows query = factorOf(call, call[0]);
   const double scale = call.constant("scale").toOptional<double>().value_or(
       1 / std::sqrt(static_cast<double>(query.sizes.back().fixed)));
-  const Rows scores = call.map(
-      Operation::Mul, timesRows(call.draft, query, swapLastTwo(factorOf(call, call[1]))), scale);
-  return timesRows(call.draft, softmaxOf(call, scores, scores.rank() - 1), factorOf(call, call[2]));
+  Rows scores = call.map(Operation::Mul,
+                         timesRows(call.draft, query, swapLastTwo(factorOf(call, call[1]))), scale);
+  if (const Tracked* mask = call.given("attn_mask")) {
+    const Rows hiding = mask->dtype() == c10::kBool
+                            ? call.map(Operation::Where, call.floats(*mask), 0.0, -INFINITY)
+                            : call.floats(*mask);
+    scores = call.map(Operation::Add, scores, hiding);
+  }
+  // Unlike softmax, it gives zeros where all is hidden.
+  const int64_t last = scores.rank() - 1;
+  const Rows isHidden =
+      call.map(Operation::Equal, reduced(call.draft, Operation::Max, scores, {last}), -INFINITY);
+  return timesRows(call.draft,
+                   call.map(Operation::Where, isHidden, 0.0, softmaxOf(call, scores, last)),
+                   factorOf(call, call[2]));
 }
 
 const OpLowerings kProductLowerings{

@@ -26,6 +26,12 @@ Rows meanOver(const Call& call, const Rows& rows, const std::vector<int64_t>& di
                   sizeOver(call, rows, dimensions));
 }
 
+// The second mean takes out the rounding of the first, which a small spread would magnify.
+Rows centredOver(const Call& call, const Rows& rows, const std::vector<int64_t>& dimensions) {
+  const Rows nearly = call.map(Operation::Sub, rows, meanOver(call, rows, dimensions));
+  return call.map(Operation::Sub, nearly, meanOver(call, nearly, dimensions));
+}
+
 using Reduce = Rows (*)(const Call& call, const Rows& rows, const std::vector<int64_t>& dimensions);
 
 OpLowering reduction(Reduce reduce) {
@@ -47,6 +53,8 @@ OpLowering reduction(Reduce reduce) {
 
 template <Operation Kind>
 Rows extremeOver(const Call& call, const Rows& rows, const std::vector<int64_t>& dimensions) {
+  // Of two zeros, torch may keep the other.
+  call.lowering.rounds();
   return reduced(call.draft, Kind, rows, dimensions);
 }
 
@@ -69,7 +77,7 @@ Rows varianceOver(const Call& call, const Rows& rows, const std::vector<int64_t>
           ? static_cast<double>(unbiased.toBool())
           : call.constant("correction").toOptional<at::Scalar>().value_or(1).toDouble();
   require(less == 0 || less == 1, "its correction is neither 0 nor 1");
-  const Rows centred = call.map(Operation::Sub, rows, meanOver(call, rows, dimensions));
+  const Rows centred = centredOver(call, rows, dimensions);
   return call.map(Operation::Div,
                   sumOver(call, call.map(Operation::Mul, centred, centred), dimensions),
                   sizeOver(call, rows, dimensions, static_cast<int64_t>(less)));
@@ -97,7 +105,7 @@ Results lowerLayerNorm(Call& call) {
   std::iota(dimensions.begin(), dimensions.end(), rows.rank() - std::ssize(dimensions));
   for (const int64_t i : dimensions)
     require(rows.sizes[i].isFixed(), "it mixes rows, or the steps of a history");
-  rows = call.map(Operation::Sub, rows, meanOver(call, rows, dimensions));
+  rows = centredOver(call, rows, dimensions);
   const Rows variance = meanOver(call, call.map(Operation::Mul, rows, rows), dimensions);
   const Rows spread = call.map(Operation::Sqrt,
                                call.map(Operation::Add, variance, call.constant("eps").toDouble()));
@@ -108,6 +116,18 @@ Results lowerLayerNorm(Call& call) {
     return call.map(Operation::MulAdd, rows, call.floats(*weight), call.floats(*bias));
   if (weight != nullptr) return call.map(Operation::Mul, rows, call.floats(*weight));
   return bias != nullptr ? call.map(Operation::Add, rows, call.floats(*bias)) : rows;
+}
+
+Results lowerCosine(Call& call) {
+  std::array both{call.floats(call[0]), call.floats(call[1])};
+  broadcast(call.draft, both);
+  const std::vector<int64_t> dimensions = call.dimensions("dim", both[0].rank());
+  for (Rows& rows : both)
+    rows = call.map(Operation::Div, rows,
+                    call.map(Operation::Max, normOver(call, rows, dimensions),
+                             call.constant("eps").toDouble()));
+  return squeezed(sumOver(call, call.map(Operation::Mul, both[0], both[1]), dimensions),
+                  dimensions[0]);
 }
 
 Results lowerBatchNorm(Call& call) {
@@ -152,6 +172,7 @@ const OpLowerings kReductionLowerings{
      })},
     {{"softmax"}, {OpLowering::Role::Computes, lowerSoftmax}},
     {{"log_softmax"}, {OpLowering::Role::Computes, lowerLogSoftmax}},
+    {{"cosine_similarity"}, {OpLowering::Role::Computes, lowerCosine}},
     {{"layer_norm"}, {OpLowering::Role::Computes, lowerLayerNorm}},
     {{"batch_norm"}, {OpLowering::Role::Computes, lowerBatchNorm}},
 };

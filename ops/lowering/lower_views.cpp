@@ -187,9 +187,10 @@ Results lowerRegroup(Call& call) {
   for (const ColumnSource& source : plan.sources) {
     std::vector<Rows> parts;
     for (; parts.size() < source.parts; ++input) {
-      require(input->dtype() == c10::kFloat && source.cast.value_or(c10::kFloat) == c10::kFloat,
+      require((input->dtype() == c10::kFloat || !plan.cast) &&
+                  source.cast.value_or(c10::kFloat) == c10::kFloat,
               "it casts");
-      parts.push_back(call.lowering.rowsOf(*input));
+      parts.push_back(pieceOf(call, *input));
     }
     Rows rows = concatenated(call.draft, parts, 1);
     if (source.broadcast != Broadcast::None) {
@@ -277,6 +278,11 @@ const OpLowerings kViewLowerings{
       }}},
     {{"t"},
      {kPrepares, [](Call& call) { return transposed(call.rows(0), 0, call.rows(0).rank() - 1); }}},
+    {{"mT"},
+     {kPrepares,
+      [](Call& call) {
+        return transposed(call.rows(0), call.rows(0).rank() - 2, call.rows(0).rank() - 1);
+      }}},
     {{"permute"},
      {kPrepares,
       [](Call& call) {

@@ -16,7 +16,7 @@ bool Tracked::isKnown() const {
 
 // A value may be held in any storage that keeps it.
 Rows Lowering::cast(Rows rows, c10::ScalarType from, c10::ScalarType to) {
-  if (from == to || (from == c10::kBool && (to == c10::kFloat || isIndexType(to)))) return rows;
+  if (from == to || (from == c10::kBool && isIndexType(to))) return rows;
   if (to == c10::kFloat) return converted(draft, rows, Storage::F32);
   if (to == c10::kInt) return converted(draft, rows, Storage::I32);
   if (to == c10::kLong)
@@ -124,7 +124,7 @@ void Lowering::addOutput(const Tracked& value) {
   }
   Extent outer;
   for (const Extent& size : rows.sizes) {
-    if ((!size.isFixed() && outer.fixed > 1) || (size.batch && outer.axis != kNoAxis))
+    if ((!size.isFixed() && outer.fixed * size.outer > 1) || (size.batch && outer.axis != kNoAxis))
       output.direct = false;
     outer = productOf(std::array{outer, size});
   }

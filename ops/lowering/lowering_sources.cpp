@@ -38,7 +38,7 @@ Tracked Lowering::addTensor(const at::Tensor& tensor) {
   const Whole whole{static_cast<int>(sources_.size()) - 1};
   state.expected = draft.program.tensors.size();
   ExpectedTensor& own = draft.program.tensors.emplace_back(
-      ExpectedTensor{whole.source, tensor.scalar_type(), {}, tensor.is_contiguous()});
+      ExpectedTensor{whole.source, tensor.scalar_type(), {}, layoutOf(tensor)});
   own.sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
   if (tensor.dim() > 0) state.firstSize = tensor.size(0);
   if (tensor.dim() > 0 && !state.isWeight) own.sizes[0] = ExpectedTensor::kAny;

@@ -1,4 +1,5 @@
 #include <ATen/ops/arange.h>
+#include <ATen/ops/tensor.h>
 
 #include "ops/lowering/steps.h"
 
@@ -16,8 +17,9 @@ struct Column {
 };
 
 // In cat([a, b, a - b]) @ w, the weights of the difference can go to a and to b. That pays if one
-// of them has fewer rows. Since a and b are summed anyway, the sum gains no larger term.
-void distributeDifferences(const Draft& draft, std::vector<Column>& columns) {
+// of them has fewer rows.
+Distribution distributeDifferences(const Draft& draft, std::vector<Column>& columns) {
+  Distribution moved;
   std::map<Location, Column*> byLocation;
   for (Column& column : columns) byLocation[draft.locate(column.places[0])] = &column;
   for (Column& column : columns) {
@@ -39,13 +41,17 @@ void distributeDifferences(const Draft& draft, std::vector<Column>& columns) {
     if (plus == nullptr || minus == nullptr || plus->domain == minus->domain) continue;
     plus->terms.push_back({0, column.terms[0].from, 1});
     minus->terms.push_back({0, column.terms[0].from, -1});
+    moved.differences.push_back(column.terms[0].from);
+    moved.others.insert(moved.others.end(), {plus->terms[0].from, minus->terms[0].from});
     column.terms.clear();
   }
   std::erase_if(columns, [](const Column& column) { return column.terms.empty(); });
+  return moved;
 }
 
 // Each part comes after those whose rows it contains.
-std::map<Domain, std::vector<Column>> partsOf(const Draft& draft, const Rows& rows, bool splits) {
+std::map<Domain, std::vector<Column>> partsOf(Draft& draft, const Rows& rows,
+                                              const PackedMatrix& matrix, bool splits) {
   const Places places = rows.flat();
   const int64_t depth = rows.sizes.back().fixed;
   const Domain whole = draft.domainOf(places);
@@ -57,7 +63,16 @@ std::map<Domain, std::vector<Column>> partsOf(const Draft& draft, const Rows& ro
     columns[k].terms = {{0, k, 1}};
     ++counts[columns[k].domain];
   }
-  if (counts.size() > 1) distributeDifferences(draft, columns);
+  if (counts.size() > 1) {
+    std::vector<Column> fewer = columns;
+    Distribution moved = distributeDifferences(draft, fewer);
+    moved.source = matrix.source;
+    moved.transposed = matrix.transposed;
+    if (!moved.differences.empty() && moved.roundsAsBefore(matrix.weights)) {
+      columns = std::move(fewer);
+      draft.program.distributions.push_back(std::move(moved));
+    }
+  }
   std::map<Domain, std::vector<Column>> parts;
   for (Column& column : columns)
     parts[counts[column.domain] < kFewestShared ? whole : column.domain].push_back(
@@ -67,16 +82,25 @@ std::map<Domain, std::vector<Column>> partsOf(const Draft& draft, const Rows& ro
 
 }  // namespace
 
+bool Distribution::roundsAsBefore(const at::Tensor& weights) const {
+  constexpr double kLargestShare = 1.5;
+  const auto normOf = [&](const std::vector<int64_t>& rows) {
+    return weights.index_select(transposed ? 1 : 0, at::tensor(rows)).norm().item<double>();
+  };
+  return normOf(differences) <= kLargestShare * normOf(others);
+}
+
 Rows timesWeights(Draft& draft, const Rows& rows, const PackedMatrix& matrix,
                   const std::optional<Rows>& bias, bool splits) {
   require(rows.sizes.back().isFixed(), "it mixes rows, or the steps of a history");
   std::vector<Extent> sizes = rows.sizes;
-  sizes.back() = {matrix.width};
-  const int64_t groups = productOf(sizes).fixed / matrix.width;
+  const int64_t width = matrix.weights.numel() / rows.sizes.back().fixed;
+  sizes.back() = {width};
+  const int64_t groups = productOf(sizes).fixed / width;
   // Sums that no later part has taken in yet.
   std::vector<Rows> sums;
   if (bias) sums.push_back(expanded(draft, *bias, sizes));
-  const auto parts = partsOf(draft, rows, splits);
+  const auto parts = partsOf(draft, rows, matrix, splits);
   for (const auto& [domain, columns] : parts) {
     Pack pack{
         .sources = {matrix.source}, .transposed = matrix.transposed, .depth = std::ssize(columns)};
@@ -91,7 +115,7 @@ Rows timesWeights(Draft& draft, const Rows& rows, const PackedMatrix& matrix,
     DraftStep step{{.action = Action::Multiply,
                     .domain = domain,
                     .groups = groups,
-                    .width = matrix.width,
+                    .width = width,
                     .depth = pack.depth,
                     .pack = static_cast<int>(draft.program.packs.size())}};
     draft.read(step, draft.inRuns(places, pack.depth), pack.depth);
@@ -99,7 +123,7 @@ Rows timesWeights(Draft& draft, const Rows& rows, const PackedMatrix& matrix,
     std::erase_if(sums, [&](const Rows& sum) {
       if (step.operands.size() == 3 || !step.domain.contains(draft.domainOf(sum.flat())))
         return false;
-      draft.read(step, draft.inRuns(sum.flat(), matrix.width), matrix.width);
+      draft.read(step, draft.inRuns(sum.flat(), width), width);
       return true;
     });
     sums.push_back(draft.rowsOf(draft.add(std::move(step), Storage::F32), sizes));
@@ -132,6 +156,7 @@ Rows timesRows(Draft& draft, Rows left, Rows right) {
   left = withOuterSizesOf(left, right);
   right = withOuterSizesOf(right, left);
   const int64_t depth = left.sizes[last].fixed;
+  require(right.sizes[last - 1].fixed == depth, "its sizes differ");
   const int64_t padded = (width.fixed + kPaddedColumns - 1) / kPaddedColumns * kPaddedColumns;
   const Places columns = Rows{{},
                               right.places.index_select(

@@ -109,15 +109,21 @@ class Scheduler {
     for (int32_t& offset : reference.offsets) offset += static_cast<int32_t>(origin.column);
   }
 
-  // A comparison of the position with a number that is known in time changes at one step alone.
+  // Whether the operand is there before the runs are found.
+  bool isReady(const DraftStep& step, size_t operand) const {
+    return std::ranges::all_of(step.reads[operand], [&](int read) {
+      const int writer = draft_.registers[read].writer;
+      return writer < 0 || slotOf(writer) < std::pair(step.domain.batch, Phase::Along);
+    });
+  }
+
+  // A comparison of the position with a number changes at one step alone.
   std::optional<Boundary> thresholdOf(const DraftStep& step, size_t position) const {
     const bool orders = step.operation == Operation::Less || step.operation == Operation::AtMost;
     if (step.action != Action::MapIntegers || !orders || step.groups * step.width != 1)
       return std::nullopt;
     const Register& other = draft_.registers[step.operands[1 - position].registerId];
-    const int writer = draft_.registers[step.reads[1 - position][0]].writer;
-    const bool isReady = writer < 0 || slotOf(writer) < std::pair(step.domain.batch, Phase::Along);
-    if (other.domain.hasSteps() || !isReady) return std::nullopt;
+    if (other.domain.hasSteps() || !isReady(step, 1 - position)) return std::nullopt;
     return Boundary{.kind = Boundary::Kind::Threshold,
                     .axis = step.domain.axis,
                     .values = step.operands[1 - position],
@@ -149,7 +155,8 @@ class Scheduler {
         last = std::max(last,
                         operand.offsets[run] + (step.lengths.empty() ? 0 : step.lengths[run] - 1));
       operand.offsets = {std::ranges::min(operand.offsets), last};
-      add({Boundary::Kind::Elements, axis, -1, operand});
+      add(isReady(step, i) ? Boundary{Boundary::Kind::Elements, axis, -1, operand}
+                           : Boundary{.axis = axis});
     }
   }
 

@@ -18,8 +18,8 @@ std::vector<std::pair<bool, int64_t>> rowPositions(const std::vector<Extent>& si
   std::vector<std::pair<bool, int64_t>> positions;
   int64_t outer = 1;
   for (const Extent& size : sizes) {
-    if (size.batch) positions.emplace_back(true, outer);
-    if (size.axis != kNoAxis) positions.emplace_back(false, outer);
+    if (size.batch) positions.emplace_back(true, outer * size.outer);
+    if (size.axis != kNoAxis) positions.emplace_back(false, outer * size.outer);
     outer *= size.fixed;
   }
   return positions;
@@ -32,8 +32,16 @@ std::optional<Rows> tryReshape(const Rows& rows, std::vector<Extent> sizes, int6
     sizes[inferred] = {std::max<int64_t>(all.fixed / given.fixed, 1), all.batch && !given.batch,
                        given.axis == kNoAxis ? all.axis : kNoAxis};
   }
-  if (productOf(sizes) != all || rowPositions(sizes) != rowPositions(rows.sizes))
-    return std::nullopt;
+  if (productOf(sizes) != all) return std::nullopt;
+  const auto positions = rowPositions(rows.sizes);
+  int64_t outer = 1;
+  for (Extent& size : sizes) {
+    const auto own = std::ranges::find(positions, size.batch, &std::pair<bool, int64_t>::first);
+    size.outer = size.isFixed() ? 1 : std::max<int64_t>(own->second / outer, 1);
+    if (size.fixed % size.outer != 0) return std::nullopt;
+    outer *= size.fixed;
+  }
+  if (rowPositions(sizes) != positions) return std::nullopt;
   return Rows{sizes, rows.places.reshape(fixedParts(sizes))};
 }
 
@@ -121,23 +129,27 @@ Rows asSteps(Draft& draft, Rows rows, int64_t dimension, int axis) {
           "it mixes the steps of a history");
   const int64_t steps = rows.sizes[dimension].fixed;
   draft.fixAxis(axis, steps);
-  const bool counts = rows.places.numel() == steps && countsSteps(draft, rows);
-  const Places all = transposed(rows, 0, dimension).flat();
-  rows.sizes[dimension] = {.axis = axis};
-  if (counts) return rowsAt(rows.sizes, positionsOf(draft, axis).flat());
+  Rows result = rows;
+  result.sizes[dimension] = {.axis = axis};
+  result.places = rows.places.narrow(dimension, 0, 1);
+  if (rows.places.numel() == steps && countsSteps(draft, rows))
+    return rowsAt(result.sizes, positionsOf(draft, axis).flat());
+  if (rows.places.equal(result.places.expand_as(rows.places))) return result;
+
+  Places all = transposed(rows, 0, dimension).flat();
   const size_t width = all.size() / steps;
-  const int64_t stride = steps > 1 ? all[width] - all[0] : 0;
-  for (size_t i = width; i < all.size(); ++i)
-    require(all[i] - all[i - width] == stride, "the steps of a history lie unevenly");
-  rows.places = rows.places.narrow(dimension, 0, 1);
-  if (stride == 0) return rows;
-  const Register& source = draft.registers[registerOf(all[0])];
-  require(source.home != Register::Home::Arena && stride > 0 && draft.areRuns(all, 1),
-          "it takes the steps of a history from what was computed for whole rows");
-  DraftStep unfold{{.domain = {source.domain.batch, axis}}};
-  draft.read(unfold, rows.flat(), 1);
-  unfold.operands[0].stepStride = stride;
-  return draft.rowsOf(draft.addCopy(std::move(unfold)), rows.sizes);
+  const auto distance = [&](size_t i) {
+    return draft.locate(all[i]).column - draft.locate(all[i - width]).column;
+  };
+  bool isEven = draft.areRuns(all, 1) && distance(width) > 0;
+  for (size_t i = width; i < all.size(); ++i) isEven = isEven && distance(i) == distance(width);
+  if (!isEven) all = draft.adjoin(all);
+  DraftStep unfold{{.domain = {draft.domainOf(all).batch, axis}}};
+  draft.read(unfold, all, 1);
+  unfold.operands[0].offsets.resize(width);
+  unfold.operands[0].stepStride = distance(width);
+  result = transposed(result, 0, dimension);
+  return transposed(draft.rowsOf(draft.addCopy(std::move(unfold)), result.sizes), 0, dimension);
 }
 
 void broadcast(Draft& draft, std::span<Rows> all, int64_t except) {
@@ -189,7 +201,7 @@ Rows tiled(Rows rows, const std::vector<Extent>& given) {
   counts.insert(counts.end(), given.begin(), given.end());
   for (size_t i = 0; i < counts.size(); ++i) {
     require(counts[i] == Extent{} || rows.sizes[i].isFixed(), "it repeats several rows");
-    rows.sizes[i] = productOf(std::array{counts[i], rows.sizes[i]});
+    if (counts[i] != Extent{}) rows.sizes[i] = productOf(std::array{counts[i], rows.sizes[i]});
   }
   productOf(rows.sizes);
   rows.places = rows.places.repeat(fixedParts(counts));

@@ -14,8 +14,7 @@ Rows reshaped(Draft& draft, const Rows& rows, std::vector<Extent> sizes, int64_t
 // With the sizes from `first` to `last` as one.
 Rows flattened(Draft& draft, const Rows& rows, int64_t first, int64_t last);
 
-// Makes the steps of `axis` of a fixed size. Unless they are repeats, they must come straight from
-// the request or from a constant.
+// Makes the steps of `axis` of a fixed size.
 Rows asSteps(Draft& draft, Rows rows, int64_t dimension, int axis);
 Rows positionsOf(Draft& draft, int axis);
 

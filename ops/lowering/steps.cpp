@@ -111,6 +111,7 @@ Rows mapped(Draft& draft, Operation operation, std::vector<Rows> operands) {
                   .groups = count / width,
                   .width = width}};
   for (Places& places : all) {
+    TORCH_INTERNAL_ASSERT(draft.registers[registerOf(places[0])].storage == storage);
     if (!isRegular(places, width)) places = draft.adjoin(places);
     step.domain = join(step.domain, draft.domainOf(places));
     draft.read(step, places, width, areSplats(places, width));

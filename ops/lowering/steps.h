@@ -17,7 +17,7 @@ Rows valueOfSize(Draft& draft, Extent size);
 struct PackedMatrix {
   int source;
   bool transposed;
-  int64_t width;
+  at::Tensor weights;
 };
 
 // Along the last dimension. With `splits`, columns that have fewer rows get a product of their own.

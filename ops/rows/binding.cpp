@@ -42,7 +42,7 @@ bool fits(const ExpectedTensor& expected, const at::Tensor& tensor) {
     if (expected.sizes[i] >= 0 && sizes[i] != expected.sizes[i]) return false;
   }
   return expected.isTable ? tensor.stride(1) == 1 || sizes[1] == 1
-                          : tensor.is_contiguous() == expected.contiguous;
+                          : layoutOf(tensor) == expected.layout;
 }
 
 bool Binding::bindTensor(const ExpectedTensor& expected, const c10::IValue& value) {
@@ -52,7 +52,7 @@ bool Binding::bindTensor(const ExpectedTensor& expected, const c10::IValue& valu
   if (first < ExpectedTensor::kAny &&
       !agreeOn(batch, tensor->sizes()[0] - (first == ExpectedTensor::kBatchAndOne ? 1 : 0)))
     return false;
-  if (expected.isRead && !expected.contiguous && !expected.isTable)
+  if (expected.isRead && expected.layout != 0 && !expected.isTable)
     tensor = &copies_.emplace_back(tensor->contiguous());
   sources[expected.source] = {bytesOf(*tensor), tensor};
   return true;
@@ -156,8 +156,10 @@ void Binding::finishOutputs(const Program& program) const {
     std::vector<int64_t> strides;
     for (const Extent& size : output.sizes) {
       stride /= size.fixed;
-      sizes.insert(sizes.end(), {size.batch ? batch : 1, sizeOf({.axis = size.axis}), size.fixed});
-      strides.insert(strides.end(), {steps * width, width, stride});
+      const int64_t inner = size.fixed / size.outer;
+      sizes.insert(sizes.end(),
+                   {size.outer, size.batch ? batch : 1, sizeOf({.axis = size.axis}), inner});
+      strides.insert(strides.end(), {stride * inner, steps * width, width, stride});
     }
     next->first.view(sizes).copy_(next->second.as_strided(sizes, strides));
     ++next;

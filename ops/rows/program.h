@@ -26,11 +26,12 @@ struct Domain {
 };
 
 // A size: `fixed`, times the batch and the steps of an axis if so marked. Its index runs over them
-// in the order batch, steps, fixed.
+// in the order: `outer`, the batch, the steps, and the rest of `fixed`.
 struct Extent {
   int64_t fixed = 1;
   bool batch = false;
   int axis = kNoAxis;
+  int64_t outer = 1;
 
   bool operator==(const Extent&) const = default;
   bool isFixed() const { return !batch && axis == kNoAxis; }
@@ -141,6 +142,31 @@ struct Pack {
   double epsilon = 0;
 };
 
+// Rows of a matrix that multiplied a - b, and now go to a and to b.
+struct Distribution {
+  int source = -1;
+  bool transposed = false;
+  std::vector<int64_t> differences;
+  std::vector<int64_t> others;  // those that multiplied a and b already
+
+  // Where a is near b, the new terms cancel. That costs no precision if terms as large were there.
+  bool roundsAsBefore(const at::Tensor& weights) const;
+};
+
+// 0 if the tensor is contiguous. Otherwise it tells which views of it torch would refuse.
+inline uint64_t layoutOf(const at::Tensor& tensor) {
+  if (tensor.is_contiguous()) return 0;
+  uint64_t layout = 1;
+  for (int64_t i = 1; i < tensor.dim(); ++i) {
+    const int64_t outer = tensor.stride(i - 1);
+    layout = layout * 5 + (outer == tensor.stride(i) * tensor.size(i) ? 0
+                           : outer == 0                               ? 1
+                           : outer > tensor.stride(i)                 ? 2
+                                                                      : 3);
+  }
+  return layout;
+}
+
 struct ExpectedTensor {
   // What the first size may be in place of a number.
   static constexpr int64_t kAny = -1;
@@ -150,7 +176,7 @@ struct ExpectedTensor {
   int source = -1;
   c10::ScalarType dtype = c10::kFloat;
   c10::SmallVector<int64_t, 4> sizes;
-  bool contiguous = true;
+  uint64_t layout = 0;
   bool isTable = false;  // its rows may lie apart
   bool isRead = false;   // if not, it is only packed or measured
 };
@@ -207,6 +233,7 @@ struct Program {
   std::vector<Register> registers;
   std::vector<at::Tensor> literals;
   std::vector<Pack> packs;
+  std::vector<Distribution> distributions;
   std::vector<Output> outputs;
   Stage once;
   Stage batch;

@@ -89,6 +89,9 @@ class PackCache {
     }
     const c10::InferenceMode inference;
     const at::RecordFunctionGuard unrecorded(false);
+    for (const Distribution& each : program.distributions) {
+      if (!each.roundsAsBefore(values[each.source].toTensor())) return std::nullopt;
+    }
     return c10::fmap(program.packs, [&](const Pack& pack) {
       at::Tensor& packed = packs_[keyOfPack(pack, values)];
       if (!packed.defined()) packed = makePack(pack, values);

@@ -10,7 +10,7 @@
 namespace recfuse::rows {
 
 // One tensor for each of the program's packs. Null if `cache` is no cache, or the weights do not
-// have the program's signature. `programId` is never used for another program.
+// suit the program. `programId` is never used for another program.
 const std::vector<at::Tensor>* packsFor(const at::Tensor& cache, const Program& program,
                                         uint64_t programId, const SourceValues& values);
 

@@ -16,14 +16,13 @@ inline constexpr std::string_view kSkipPadding = "skip_padding";
 struct PassSettings {
   const std::vector<std::vector<c10::IValue>>& samples;
   DeviceRule device;
+  bool fusesRows;
   bool fusesLookups;
   bool fusesDense;
   bool computesOnce;
   bool skipsPadding;
 
-  bool makesRowPrograms() const {
-    return device == DeviceRule::Cpu && (fusesLookups || fusesDense);
-  }
+  bool makesRowPrograms() const { return device == DeviceRule::Cpu && (fusesRows || fusesDense); }
 };
 
 }  // namespace recfuse

@@ -218,7 +218,7 @@ const RuleRows kMathRules{
     {{"aten::gather"}, {.shape = shapeOfGather}},
 
     {{"aten::linear"}, {.shape = shapeOfLinear, .contiguous = always}},
-    {{"aten::layer_norm", "aten::log_softmax", "aten::prelu", "aten::softmax"},
+    {{"aten::hardswish", "aten::layer_norm", "aten::log_softmax", "aten::prelu", "aten::softmax"},
      {.shape = shapeOfFirst}},
     {{"aten::batch_norm"}, {.writes = updatesStatistics, .shape = shapeOfFirst}},
     {{"aten::bmm"}, {.shape = shapeOfBatchedProduct}},

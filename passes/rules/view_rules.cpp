@@ -288,6 +288,11 @@ bool piecesFit(const Call& call) {
   return along && *along < std::ssize(first.sizes) && std::ranges::all_of(pieces, fitsFirst);
 }
 
+bool mayHaveOneOperand(Node* einsum, size_t /*input*/) {
+  const auto operands = listElements(argument(einsum, "tensors"));
+  return !operands || operands->size() < 2;
+}
+
 const RuleRows kViewRules{
     {{"aten::view"},
      {.traits = kView | kNeedsStrides,
@@ -346,6 +351,7 @@ const RuleRows kViewRules{
     {{"aten::as_strided_"}, {.traits = kReshapes | kReadsLayout}},
     {{"aten::set_", "aten::set_data", "aten::shallow_copy_data_"},
      {.traits = kReshapes | kReadsLayout | kTakesMemory, .writes = firstInput}},
+    {{"aten::einsum"}, {.returns = mayHaveOneOperand}},
     // These may return an input, though their schemas do not say so.
     {{"aten::_cast_Byte",
       "aten::_cast_Char",
@@ -367,7 +373,6 @@ const RuleRows kViewRules{
       "aten::conj_physical",
       "aten::data",
       "aten::dequantize",
-      "aten::einsum",
       "aten::feature_alpha_dropout",
       "aten::feature_dropout",
       "aten::flatten_dense_tensors",

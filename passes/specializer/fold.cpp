@@ -145,8 +145,8 @@ bool Specializer::foldIdentity(Node* node) {
   Value* self = node->input(0);
   if (isOp(node, "aten::dropout")) {
     const auto rate = jit::toIValue(node->input(1));
-    return constantBool(node->input(2)) == false && rate && rate->toDouble() >= 0 &&
-           rate->toDouble() <= 1;
+    return rate && (rate->toDouble() == 0 || (constantBool(node->input(2)) == false &&
+                                              rate->toDouble() > 0 && rate->toDouble() <= 1));
   }
   if (isOp(node, "aten::cpu"))
     return facts_.isOnModelDevice(self) && facts_.isOnModelDevice(node->output());

@@ -88,7 +88,7 @@ def test_weighted_bags_are_bit_exact(dtype):
     [({"mode": "max"}, "neither sum nor mean"), ({"padding_idx": 2}, "padding_idx")],
 )
 def test_what_the_op_cannot_do_is_left_with_a_remark(options, reason):
-    result = rewrite(Bags(**options), [bags(5, False)], static=False)
+    result = rewrite(Bags(**options), [bags(5, False)], static=False, skip=["fuse_rows"])
     assert result.ops["aten::embedding_bag"] == 5
     assert len(result.declined("a lookup stays")) == 5
     assert result.declined(reason)
@@ -139,7 +139,7 @@ def test_plain_embeddings(model, guide):
         (ids.unsqueeze(2), dense),
         (ids.float(), dense),
     ]
-    assert_fused(rewrite(model(), [(ids, dense)], unlike, guide=guide))
+    assert_fused(rewrite(model(), [(ids, dense)], unlike, guide=guide, skip=["fuse_rows"]))
 
 
 def test_feature_in_two_groups_and_one_in_none():
@@ -149,7 +149,7 @@ def test_feature_in_two_groups_and_one_in_none():
             return torch.cat([a, b[:, 2:7]], 1), torch.cat([b, a, a], 1)
 
     ids = torch.randint(0, 10, (5, 3))
-    result = rewrite(Groups(), [(ids,)], [(ids + torch.tensor([0, 0, 10]),)])
+    result = rewrite(Groups(), [(ids,)], [(ids + torch.tensor([0, 0, 10]),)], skip=["fuse_rows"])
     assert_fused(result, 2)
     assert result.raised == 1
 
@@ -172,7 +172,9 @@ def test_ids_written_before_the_cat_are_not_read_late():
             ids.zero_()
             return torch.cat(rows, 1)
 
-    assert rewrite(Written(), [(torch.randint(1, 10, (5, 3)),)]).declined("something is written")
+    samples = [(torch.randint(1, 10, (5, 3)),)]
+    assert rewrite(Written(), samples, skip=["fuse_rows"]).declined("something is written")
+    assert rewrite(Written(), samples).ops["recfuse::row_program_3"] == 1
 
 
 def test_bag_that_joins_no_cat_is_fused_alone():

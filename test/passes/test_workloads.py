@@ -82,8 +82,8 @@ def test_rankers_keep_their_answers_and_no_branch(workload_file, name):
 )
 def test_int8_models_run_without_fbgemm(workload_file, name):
     model, samples = load(workload_file(name))
-    module = reloaded(recfuse.optimize(model, samples))
-    unfused = recfuse.optimize(model, samples, skip=["fuse_quantized_lookups"])
+    module = reloaded(recfuse.optimize(model, samples, exact=True))
+    unfused = recfuse.optimize(model, samples, exact=True, skip=["fuse_quantized_lookups"])
     for request in samples:
         with fbgemm_calls() as calls:
             answer = module(*request)

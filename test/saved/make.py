@@ -29,7 +29,22 @@ PROGRAMS = {
   layout = torch.tensor([3]).int(), torch.tensor([0]), torch.tensor([2]).to(torch.uint8), torch.tensor([0, 4]).int()
   lookup = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
   return [lookup(self.rows, self.rows, *layout, 4, 0, 0, 4, 0, 0, r["ids"], offsets, 0, None)]""",
+    "quantized_lookup-tiled": """count = int(r["two"])
+  ids = torch.cat([r["ids"][:1].tile([count]), r["ids"]])
+  offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(torch.cat([r["lengths"][:1].tile([count]), r["lengths"]]))
+  layout = torch.tensor([3, 3]).int(), torch.tensor([0, 0]), torch.tensor([2, 2]).to(torch.uint8), torch.tensor([0, 4, 8]).int()
+  lookup = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
+  return [lookup(self.rows, self.rows, *layout, 8, 0, 0, 4, 0, 0, ids, offsets, 0, None)]""",
     "current_weights": 'return [r["x"][:, :2] @ (self.table * 0.5).sum([0], True).t() + int(self.order[0])]',
+    "row_program": """ids = r["ids"].tile([int(r["one"])])
+  offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"])
+  clicks = torch.ops.fbgemm.jagged_to_padded_dense(torch.embedding(self.table, ids), [offsets], [int(r["lengths"].max())])
+  return [torch.nn.functional.linear(clicks * r["x"][:, torch.tensor([3, 1])].unsqueeze(1), self.table).relu_().sum(1)]""",
+    "element_counts": """ids = torch.cat([r["ids"], r["ids"]])
+  offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"] * 2).long()
+  _, later = ids.split([r["ids"].numel(), r["ids"].numel()])
+  torch.ops.fbgemm.bounds_check_indices(torch.tensor([3]), ids, offsets, 2, self.warning)
+  return [later * 2]""",
     "call_method": 'return [r["x"] + self.counter.increment()]',
 }
 
@@ -51,6 +66,7 @@ def main(folder, names):
         "lengths": torch.tensor([1, 2], dtype=torch.int32),
         "ids": torch.tensor([2, 0, 1]),
         "one": torch.tensor(1),
+        "two": torch.tensor(2),
     }
     folder.mkdir()
     answers = {}

@@ -14,14 +14,19 @@ MODELS = sorted(path for path in Path(__file__).parent.glob("v*/*.pt") if path.s
 def test_saved_model(path):
     expected = torch.load(path.with_name("expected.pt"))
     module = torch.jit.load(path)
-    assert f"recfuse::{path.stem}" in str(module.graph)
+    assert f"recfuse::{path.stem.split('-')[0]}" in str(module.graph)
     assert_equal(module(expected["request"]), expected["answers"][path.stem])
 
 
 def test_every_op_is_covered():
     graphs = "".join(str(torch.jit.load(path).graph) for path in MODELS)
     names = {schema.name.rstrip("_0123456789") for schema in torch._C._jit_get_all_schemas()}
-    helpers = {"recfuse::forget_weights", "recfuse::regroup_plan", "recfuse::simd"}
+    helpers = {
+        "recfuse::forget_weights",
+        "recfuse::regroup_plan",
+        "recfuse::row_cache",
+        "recfuse::simd",
+    }
     assert [
         name for name in names - helpers if name.startswith("recfuse::") and name not in graphs
     ] == []

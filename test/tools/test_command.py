@@ -105,10 +105,10 @@ def test_frozen_model_and_fbgemm_without_a_flag(workload_file, tmp_path):
 
 @pytest.mark.parametrize("name", RANKERS)
 def test_rankers_are_rewritten_verified_and_profiled(workload_file, tmp_path, name):
-    model, fast = workload_file(name), tmp_path / "fast.pt"
+    model, fast, exact = workload_file(name), tmp_path / "fast.pt", name.startswith("din_")
     inputs = "--inputs", model.with_suffix(".requests.pt")
-    command("optimize", model, "-o", fast, *inputs)
-    command("verify", model, fast, "--exact", *inputs)
+    command("optimize", model, "-o", fast, *["--exact"][:exact], *inputs)
+    command("verify", model, fast, *["--exact"][:exact], *inputs)
     assert "_lookup_1" in command("profile", model, fast, "--seconds", 0, *inputs).stdout
 
 

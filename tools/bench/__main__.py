@@ -5,21 +5,31 @@ import warnings
 import torch
 
 from tools.bench import machine
+from tools.bench.dense import dense
+from tools.bench.fields import fields
+from tools.bench.histories import histories
 from tools.bench.lookups import lookups
 from tools.bench.models import models, rankers, throughput
 from tools.bench.overheads import overheads
-from tools.bench.public import public
+from tools.bench.public import more_public, public
 from tools.bench.quantized import quantized
 from tools.bench.regroup import regroup, training
 from tools.bench.rewriting import rewriting
 from tools.bench.settings import Settings
 from tools.bench.sparse import small_ops
+from tools.more_models import MORE_CASES
 from tools.public_models import CASES
 from tools.rankers import RANKERS
 from tools.workloads import WORKLOADS
 
-OF_MODELS = {each.__name__: each for each in (public, rankers, models, throughput, overheads)}
-OF_OPS = {each.__name__: each for each in (regroup, training, small_ops, lookups, quantized)}
+OF_MODELS = {
+    each.__name__: each
+    for each in (public, more_public, rankers, histories, models, throughput, overheads)
+}
+OF_OPS = {
+    each.__name__: each
+    for each in (dense, fields, regroup, training, small_ops, lookups, quantized)
+}
 USUAL = {**OF_MODELS, **OF_OPS}
 SECTIONS = {**USUAL, "rewriting": rewriting}
 
@@ -33,7 +43,7 @@ def main() -> None:
         "--models",
         nargs="+",
         default=[],
-        choices=[*CASES, *RANKERS, *WORKLOADS],
+        choices=[*CASES, *MORE_CASES, *RANKERS, *WORKLOADS],
         metavar="NAME",
         help="only the rows of these models: %(choices)s",
     )

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from functools import cache, partial
 
 import torch
@@ -12,6 +13,7 @@ from tools.bench.peers import aot_inductor, onnx_runtime
 from tools.bench.settings import BATCHES, Settings
 from tools.bench.timing import fastest, heading, micros, ratio, row
 from tools.bench.torchscript import STOCK_WAYS, in_python, stock_in_python
+from tools.more_models import MORE_CASES
 from tools.public_models import CASES, Case, build
 
 ONNX_RUNTIME = "ONNX Runtime"
@@ -62,12 +64,21 @@ def mean_speed_up(races: list[Times], others: tuple[str, ...]) -> str:
 
 
 def public(settings: Settings) -> None:
-    names = settings.choose(CASES, ["rechub_dssm"])
+    against_peers("Public models", CASES, settings.choose(CASES, ["rechub_dssm"]), settings)
+
+
+def more_public(settings: Settings) -> None:
+    against_peers("More public models", MORE_CASES, settings.choose(MORE_CASES, []), settings)
+
+
+def against_peers(
+    title: str, cases: dict[str, Callable[[], Case]], names: list[str], settings: Settings
+) -> None:
     if not names:
         return
     ratios = ("speed-up over stock", "over the fastest peer")
     heading(
-        "Public models, called from Python",
+        f"{title}, called from Python",
         "model",
         "batch",
         "fastest stock way",
@@ -81,7 +92,7 @@ def public(settings: Settings) -> None:
     lineups = []
     races: dict[int, list[Times]] = {batch: [] for batch in BATCHES}
     for name in names:
-        case = build(name)
+        case = build(name, cases)
         # Drawn first, since compiling draws random numbers and a cache hit does not.
         requests = {batch: case.workload.arguments(batch) for batch in BATCHES}
         lineups.append(Lineup(name, case.model, makers(case, settings.quick)))
@@ -89,7 +100,7 @@ def public(settings: Settings) -> None:
             with torch.inference_mode():
                 races[batch].append(lineups[-1].race(batch, arguments, settings.seconds))
             print_row(name, batch, races[batch][-1], settings.quick)
-    heading("Public models, geometric means", "batch", *ratios)
+    heading(f"{title}, geometric means", "batch", *ratios)
     for batch, each in races.items():
         row(batch, mean_speed_up(each, STOCK_WAYS), mean_speed_up(each, PEERS))
     print_failures(lineups)

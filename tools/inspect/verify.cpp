@@ -133,8 +133,14 @@ Json compareModels(const ModelMaker& first, const ModelMaker& second,
   Comparison comparison(exact);
   const std::vector<std::string> errors = compareOutcomes(firsts, seconds, comparison);
   // Large terms that cancel round by more than the tolerances allow. How much more shows when the
-  // first model's own terms move by their last bit.
-  if (!exact && !comparison.differences().empty() && !comparison.inFloats().empty()) {
+  // first model's own terms move by their last bit, unless its answers vary anyway.
+  const auto repeatsItself = [&] {
+    Comparison again(true);
+    compareOutcomes(firsts, outcomesOf(first, 0), again);
+    return again.differences().empty();
+  };
+  if (!exact && !comparison.differences().empty() && !comparison.inFloats().empty() &&
+      repeatsItself()) {
     constexpr int64_t kJitters = 3;
     constexpr double kMargin = 16;
     Comparison jitters(true);

@@ -15,13 +15,25 @@ using Kind = rows::Source::Kind;
 
 bool matters(const Node* node) { return isLookup(node) || isProduct(node) || dividesItems(node); }
 
-bool isWorthFusing(const RegionPlan& planned, const Region& region) {
+bool isWorthFusing(const RegionPlan& planned, const Region& region, const PassSettings& settings) {
   constexpr int64_t kFewestSteps = 3;
-  constexpr size_t kFewestCalls = 8;
+  constexpr size_t kFewestViews = 8;
+  if (planned.calls.size() == 1 && isOp(planned.calls[0], "aten::embedding")) return false;
   const auto computes = [](const Node* node) { return !isCat(node) && !isFused(node, "regroup"); };
   return std::ranges::any_of(planned.calls, matters) ||
-         std::ranges::count_if(region.computing, computes) >= kFewestSteps ||
-         planned.calls.size() - region.computing.size() >= kFewestCalls;
+         planned.calls.size() - region.computing.size() >= kFewestViews ||
+         (settings.fusesDense && std::ranges::count_if(region.computing, computes) >= kFewestSteps);
+}
+
+// The regroup op is made for many runs of whole inputs. It loses only where a program would save
+// writing its sources or its repeats.
+bool regroupsInputs(Node* node) {
+  const auto sources = isFused(node, "regroup") && isNone(node->input(2))
+                           ? listElements(node->input(1))
+                           : std::nullopt;
+  return sources && std::ranges::none_of(*sources, [](Value* source) {
+           return loweringOf(makerOf(source)) != nullptr;
+         });
 }
 
 class BlockFuser {
@@ -30,6 +42,7 @@ class BlockFuser {
       : rewriter_(rewriter), block_(block), search_{rewriter, rehearsal} {
     for (Node* node : block->nodes()) {
       if (hasLastingEffect(node)) search_.effects.push_back(node);
+      if (regroupsInputs(node)) search_.leftOut.insert(node);
       if (dividesItems(node) || isOp(node, "aten::embedding_bag"))
         leaveItemsOut(node->input(dividesItems(node) ? 0 : 1));
     }
@@ -74,7 +87,7 @@ class BlockFuser {
     const Region region = growRegion(first, search_);
     if (region.computing.empty()) return leave(first, region.obstacle);
     RegionPlan planned = planRegion(region, rewriter_);
-    if (!isWorthFusing(planned, region)) return leave(region.computing, "");
+    if (!isWorthFusing(planned, region, rewriter_.settings)) return leave(region.computing, "");
     try {
       planned.plan.cache = 1;
       const rows::Program program = rows::lowerPlan(planned.plan, planned.outlines);

@@ -9,12 +9,25 @@ namespace {
 
 using rows::require;
 
+// An int, or the tensor in which a traced model computes with one.
+bool isSizeArithmetic(Node* node) {
+  static const Names kArithmetic{"aten::add", "aten::div", "aten::floor_divide", "aten::mul",
+                                 "aten::sub"};
+  const auto isSize = [](const Value* input) { return isOp(input->node(), "prim::NumToTensor"); };
+  const auto isNumber = [&](Value* input) {
+    const auto constant = constantTensor(input);
+    return constant ? constant->dim() == 0
+                    : !isTensor(input) || isSize(input) || isSizeArithmetic(input->node());
+  };
+  return kArithmetic.contains(nameOf(node)) && std::ranges::all_of(node->inputs(), isNumber);
+}
+
 // A view, or a lookup of jagged ids. It is taken in for the sake of a later call.
 bool prepares(Node* node) {
   const rows::OpLowering* lowering = loweringOf(node);
   if (lowering == nullptr || lowering->role == rows::OpLowering::Role::Prepares)
     return lowering != nullptr;
-  if (isOp(node, "aten::mul") && isInt(node->output())) return true;
+  if (isSizeArithmetic(node)) return true;
   const auto divides = [](const jit::Use& use) {
     return dividesItems(use.user) && use.offset == 0;
   };
@@ -113,6 +126,10 @@ class RegionGrower {
   std::optional<std::string> take(Node* node) {
     current_ = node;
     try {
+      // The specializer left it because its result is large, and so would its twin be.
+      require(
+          anyInput(node, [](Value* input) { return isTensor(input) && !constantTensor(input); }),
+          "it reads only weights");
       lower(node);
       for (Value* result : resultsOf(node)) {
         const rows::Tracked& value = tracked_[result];

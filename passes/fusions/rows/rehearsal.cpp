@@ -28,16 +28,16 @@ class SampleRun {
   }
 
   std::unordered_map<size_t, IValue> seen;
-  // Whether each result of the method has one row.
-  bool hasOneRow() const {
+  int64_t rowsOfResults() const {
     Value* result = rewriter_.graph.outputs()[0];
-    const auto parts =
-        result->node()->kind().is_prim() ? result->node()->inputs() : c10::ArrayRef(result);
-    return std::ranges::none_of(parts, [&](const Value* part) {
+    int64_t rows = 1;
+    for (const Value* part :
+         result->node()->kind().is_prim() ? result->node()->inputs() : c10::ArrayRef(result)) {
       const auto found = seen.find(part->unique());
-      return found != seen.end() && found->second.isTensor() &&
-             found->second.toTensor().dim() > 0 && found->second.toTensor().size(0) > 1;
-    });
+      if (found != seen.end() && found->second.isTensor() && found->second.toTensor().dim() > 0)
+        rows = std::max(rows, found->second.toTensor().size(0));
+    }
+    return rows;
   }
 
  private:
@@ -150,12 +150,12 @@ Rehearsal::Rehearsal(Rewriter& rewriter) {
     SampleRun run(rewriter, sample);
     const bool ends = run.run(rewriter.graph.block());
     if (!ends && run.seen.size() <= seen_.size()) continue;
-    const bool hasOneRow = run.hasOneRow();
+    batch_ = run.rowsOfResults();
     seen_ = std::move(run.seen);
     if (!ends) continue;
     // With one row, calls that mix rows would pass for calls that do not.
     for (auto& [value, outline] : seen_) {
-      if (!hasOneRow || !outline.isTensor() || outline.toTensor().dim() == 0 ||
+      if (batch_ > 1 || !outline.isTensor() || outline.toTensor().dim() == 0 ||
           outline.toTensor().size(0) != 1)
         continue;
       std::vector<int64_t> sizes = outline.toTensor().sizes().vec();

@@ -14,10 +14,13 @@ class Rehearsal {
 
   // A meta tensor, an int or a TorchBind object. Null if the sample did not get there.
   const IValue* find(const Value* value) const;
+  // The rows of the method's results.
+  int64_t batch() const { return batch_; }
   void rename(const Value* old, const Value* fresh);
 
  private:
   std::unordered_map<size_t, IValue> seen_;
+  int64_t batch_ = 0;
 };
 
 }  // namespace recfuse

@@ -140,6 +140,11 @@ RowSource sourceOf(Value* value, const Rehearsal& rehearsal, int64_t rows, Rewri
   require(outline && outline->isTensor() == isTensor(value) && outline->isInt() == isInt(value),
           "no sample shows the shape of its input");
   if (isTensor(value)) {
+    // Each batch size would need a program of its own, for rows that grow with it.
+    const c10::IntArrayRef sizes = outline->toTensor().sizes();
+    const int64_t batch = rehearsal.batch();
+    require(batch < 2 || sizes.size() < 3 || sizes[0] % batch == 0 || sizes[1] != batch,
+            "the batch is not the first dimension of its input");
     const Node* read = value->node();
     const bool isNamed = read->kind() == c10::aten::__getitem__ && constantString(read->input(1));
     return {{isNamed ? Kind::Request : Kind::Input}, *outline};

@@ -1,0 +1,64 @@
+"""What computing a user once and skipping padding gain, and how `din` scales with its clicks."""
+
+from functools import partial
+
+import torch
+
+import recfuse
+from tools.bench.lineup import Lineup, print_failures
+from tools.bench.models import request
+from tools.bench.settings import BATCHES, Settings
+from tools.bench.timing import heading, micros, race, ratio, row
+from tools.bench.torchscript import in_cpp
+from tools.rankers import CLICKS, RANKERS
+from tools.workloads import ROWS, Arguments
+
+
+def with_clicks(lengths: list[int]) -> Arguments:
+    data, device = request("din", len(lengths))
+    for key in CLICKS:
+        data[f"{key}.lengths"] = torch.tensor(lengths)
+        data[f"{key}.values"] = torch.randint(ROWS, (sum(lengths),))
+    return data, device
+
+
+def against_itself(name: str, seconds: float) -> Lineup:
+    model, samples = RANKERS[name].model(), RANKERS[name].samples()
+    skips = {"recfuse, skipped": ["compute_once", "skip_padding"], "recfuse": []}
+    ways = {
+        way: partial(in_cpp, recfuse.optimize(model, samples, skip=skip), "auto")
+        for way, skip in skips.items()
+    }
+    lineup = Lineup(name, model, {**ways})
+    for batch in BATCHES:
+        skipped, ours = lineup.race(batch, request(name, batch), seconds).values()
+        row(name, batch, micros(skipped), micros(ours), ratio(skipped, ours))
+    return lineup
+
+
+def scaling(lineup: Lineup, seconds: float) -> None:
+    heading("din at batch 512", "512 of 11 µs", "1 of 500, 511 of 10 µs", "ratio")
+    even, skewed = race(
+        {
+            name: lineup.contenders(512, with_clicks(lengths))["recfuse"]
+            for name, lengths in (("even", [11] * 512), ("skewed", [500] + [10] * 511))
+        },
+        seconds,
+    ).values()
+    row(micros(even), micros(skewed), ratio(skewed, even))
+    heading("Peak of din's tensors at batch 512", "original MB", "recfuse MB")
+    model, arguments = RANKERS["din"].model(), request("din", 512)
+    predictors = recfuse.Predictor(model, rewrite=False), recfuse.Predictor(model, [arguments])
+    row(*(f"{each.allocations(*arguments)[1] / 1e6:.1f}" for each in predictors))
+
+
+def histories(settings: Settings) -> None:
+    names = settings.choose(["din", "din_tiled_ids", "din_one_user"], ["din_one_user"])
+    if not names:
+        return
+    columns = ("without the two passes µs", "with them µs", "speed-up")
+    heading("compute_once and skip_padding", "model", "batch", *columns)
+    lineups = [against_itself(name, settings.seconds) for name in names]
+    if names[0] == "din":
+        scaling(lineups[0], settings.seconds)
+    print_failures(lineups)

@@ -1,0 +1,30 @@
+// Nothing but independent multiply-adds. dense.py builds it for the kernels' instruction set.
+#include <cstdint>
+
+namespace {
+
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+constexpr int kSums = 12;
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+
+}  // namespace
+
+// Returns how many operations it made.
+extern "C" int64_t multiplyAndAdd(int64_t rounds, float factor, float* result) {
+  Floats sums[kSums];
+  for (int i = 0; i < kSums; ++i) sums[i] = Floats{} + static_cast<float>(i);
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 12
+    for (Floats& sum : sums) sum = sum * factor + factor;
+  }
+  for (int i = 1; i < kSums; ++i) sums[0] += sums[i];
+  for (int i = 0; i < kLanes; ++i) *result += sums[0][i];
+  return rounds * kSums * kLanes * 2;
+}

@@ -6,8 +6,6 @@
 #include <sys/mman.h>
 
 namespace recfuse {
-namespace {
-
 // malloc often maps a block this large afresh, and faulting its pages in one by one takes
 // several times as long as filling them.
 at::Tensor emptyOnCpu(c10::IntArrayRef sizes, c10::ScalarType dtype) {
@@ -21,8 +19,6 @@ at::Tensor emptyOnCpu(c10::IntArrayRef sizes, c10::ScalarType dtype) {
   }
   return tensor;
 }
-
-}  // namespace
 
 const at::Tensor& Outputs::make(size_t slot, c10::IntArrayRef sizes, c10::ScalarType dtype,
                                 c10::Device device) {

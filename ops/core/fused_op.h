@@ -35,6 +35,9 @@ class Arguments {
   c10::SmallVector<const c10::IValue*, 6> values_;
 };
 
+// In huge pages, if it is large.
+at::Tensor emptyOnCpu(c10::IntArrayRef sizes, c10::ScalarType dtype);
+
 // The slots that results go to. A slot that holds a tensor belongs to the memory planner, and is
 // filled in place.
 class Outputs {

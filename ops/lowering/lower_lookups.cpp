@@ -31,6 +31,12 @@ TableOfCall tableOf(const Call& call, const Tracked& value) {
   const int64_t columns = expected.sizes[1];
   if (const int64_t bits = packedRowsOf(value.twin).bits; bits > 0) {
     call.lowering.rounds();
+    for (const Tracked& argument : call.arguments) {
+      require(!argument.twin.isTensor() ||
+                  (argument.twin.toTensor().is_contiguous() && argument.twin.toTensor().dim() > 0 &&
+                   argument.twin.toTensor().dim() < 3),
+              "its ids are no contiguous vector or matrix");
+    }
     const bool named = (call.op.schema().name().ends_with("_byte") ? 8 : 4) == bits;
     require(named && columns > bits && !call.constant("pruned_weights").toBool() &&
                 call.given("compressed_indices_mapping") == nullptr,

@@ -8,8 +8,9 @@ namespace {
 // The registers of a tile should fit the second cache, beside the weights that pass through it.
 // Where those come from further away, more rows must share each fetch.
 constexpr int64_t kTileBytes = int64_t{128} << 10;
-constexpr int64_t kHeavyTileBytes = int64_t{512} << 10;
-constexpr int64_t kHeavyWeightBytes = int64_t{512} << 10;
+constexpr int64_t kWeightBytesForEachRow = int64_t{12} << 10;
+constexpr int64_t kFewestRows = 48;
+constexpr int64_t kMostRows = 192;
 constexpr int64_t kMaxTileRows = 1008;
 constexpr int64_t kWholeTiles = 24;  // of a product
 
@@ -53,6 +54,7 @@ class Scheduler {
   Program run(bool skipsPadding) {
     findPhases();
     std::ranges::stable_sort(order_, {}, [&](int i) { return slotOf(i); });
+    groupLookups();
     for (const int i : order_) {
       DraftStep& step = draft_.steps[i];
       const Location result = draft_.locate(Place{step.result} << 32);
@@ -100,6 +102,19 @@ class Scheduler {
     for (const int i : std::views::reverse(order_)) {
       forEachWriter(draft_.steps[i],
                     [&](int writer) { phases_[writer] = std::min(phases_[writer], phases_[i]); });
+    }
+  }
+
+  void groupLookups() {
+    DraftStep* first = nullptr;
+    for (size_t at = 0; at < order_.size(); ++at) {
+      DraftStep& step = draft_.steps[order_[at]];
+      const bool joins = first != nullptr && first->domain == step.domain &&
+                         slotOf(order_[at - 1]) == slotOf(order_[at]);
+      first = step.action != Action::Lookup || step.table.type != TableType::F32 ? nullptr
+              : joins                                                            ? first
+                                                                                 : &step;
+      if (first != nullptr) ++first->lookupsAlongside;
     }
   }
 
@@ -166,14 +181,15 @@ class Scheduler {
     for (size_t at = 0; at < order_.size(); ++at)
       slots.try_emplace(slotOf(order_[at]), at, at).first->second.second = at;
     std::map<int, std::pair<size_t, size_t>> lives;
-    for (size_t at = 0; at < order_.size(); ++at) {
+    for (size_t at = 0, until = 0; at < order_.size(); ++at) {
       const Step& step = draft_.steps[order_[at]];
+      until = std::max<size_t>(until, at + std::max<int64_t>(step.lookupsAlongside - 1, 0));
       const auto touch = [&](int id) {
         if (id < 0 || draft_.registers[id].home != Register::Home::Arena) return;
         // The steps along an axis run again for the tile's later rows.
         const bool loops =
             phases_[order_[at]] == Phase::Along && !draft_.registers[id].domain.hasSteps();
-        const auto span = loops ? slots[slotOf(order_[at])] : std::pair(at, at);
+        const auto span = loops ? slots[slotOf(order_[at])] : std::pair(at, until);
         lives.try_emplace(id, span).first->second.second = span.second;
       };
       touch(step.result);
@@ -193,6 +209,8 @@ class Scheduler {
     std::map<Domain, Shelf> shelves;
     for (const auto& [when, ends, id] : events) {
       Register& own = draft_.registers[id];
+      // Rows that lie a multiple of a page apart would all fight over the same lines of the cache.
+      if (!ends && own.width % 512 == 0) own.width += 16;
       const int64_t unit = own.domain == Domain{} ? 64 : 4;
       const int64_t bytes = (own.width * sizeOf(own.storage) + unit - 1) / unit * unit;
       if (ends) {
@@ -224,8 +242,10 @@ class Scheduler {
     for (const Register& own : program_.registers) {
       if (own.home == Register::Home::Output) rowBytes += own.width * sizeOf(own.storage);
     }
-    int64_t rows = (weightBytes > kHeavyWeightBytes ? kHeavyTileBytes : kTileBytes) / rowBytes;
-    if (weightBytes > 0 && rowBytes < kTileBytes) rows = std::max(rows, 2 * kWholeTiles);
+    int64_t rows = kTileBytes / rowBytes;
+    if (weightBytes > 0 && rowBytes < kTileBytes)
+      rows = std::max(
+          rows, std::clamp<int64_t>(weightBytes / kWeightBytesForEachRow, kFewestRows, kMostRows));
     program_.tileRows =
         std::clamp<int64_t>(rows - (rows > kWholeTiles ? rows % kWholeTiles : 0), 1, kMaxTileRows);
   }

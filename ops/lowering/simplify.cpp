@@ -78,14 +78,30 @@ class Simplifier {
       }
       order.push_back(index);
     };
-    for (int i = 0; i < std::ssize(draft_.steps); ++i) {
-      if (isLive(draft_.steps[i])) place(i);
+    // Ids come first, and then their lookups, which can so run as one.
+    for (const Action last : {Action::Convert, Action::Lookup, Action::Map}) {
+      for (int i = 0; i < std::ssize(draft_.steps); ++i) {
+        if (isLive(draft_.steps[i]) &&
+            (last == Action::Map || isEarly(draft_.steps[i], last, placed)))
+          place(i);
+      }
     }
     return order;
   }
 
  private:
   bool isLive(const Step& step) const { return demands_[step.result].kind != Demand::Kind::None; }
+
+  bool isEarly(const DraftStep& step, Action kind, const std::vector<bool>& placed) const {
+    const auto isThere = [&](int read) {
+      return draft_.registers[read].writer < 0 || placed[draft_.registers[read].writer];
+    };
+    return (step.action == kind ||
+            (kind == Action::Convert && step.action == Action::MapIntegers)) &&
+           std::ranges::all_of(step.reads, [&](const std::vector<int>& reads) {
+             return std::ranges::all_of(reads, isThere);
+           });
+  }
 
   Demand demandOn(const DraftStep& step, size_t operand) const {
     if (step.action != Action::Map || step.operation != Operation::Where || operand == 0)

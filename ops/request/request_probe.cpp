@@ -105,7 +105,8 @@ RequestMatcher::RequestMatcher(RequestPlan plan)
   }
 }
 
-bool RequestMatcher::matches(c10::Device modelDevice, const c10::IValue& arguments) const {
+__attribute__((flatten)) bool RequestMatcher::matches(c10::Device modelDevice,
+                                                      const c10::IValue& arguments) const {
   static const c10::IValue kAbsent;
   if (plan_.device == DeviceRule::Cpu && !modelDevice.is_cpu()) return false;
   if (plan_.device == DeviceRule::Cuda && !modelDevice.is_cuda()) return false;
@@ -149,9 +150,9 @@ bool RequestMatcher::conditionsHold(c10::ArrayRef<const c10::IValue*> parts) con
   std::vector<int64_t> measures;
   measures.reserve(plan_.measures.size());
   for (const Measure& measure : plan_.measures) {
-    c10::SmallVector<int64_t, 2> operands;
-    for (const LinearSum& operand : measure.operands)
-      operands.push_back(evaluateSum(operand, measures));
+    std::array<int64_t, 2> operands{};
+    for (size_t i = 0; i < measure.operands.size(); ++i)
+      operands.at(i) = evaluateSum(measure.operands[i], measures);
     const auto value = takeMeasure(measure, *parts[measure.part], operands);
     if (!value) return false;
     measures.push_back(*value);

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <span>
 
 #include "ops/rows/runs.h"
 
@@ -28,6 +29,8 @@ struct Workspace {
   std::vector<Runs> runs;
   std::vector<int64_t> ids;
   std::vector<int32_t> starts;
+  std::vector<RowJob> jobs;
+  std::vector<const char*> tableRows;
 };
 
 class StageRunner {
@@ -74,8 +77,32 @@ class StageRunner {
     int64_t rows;
   };
 
-  bool runAll(const std::vector<Step>& steps) {
-    return std::ranges::all_of(steps, [&](const Step& step) { return run(step); });
+  bool runAll(std::span<const Step> steps) {
+    while (!steps.empty()) {
+      const int64_t together = steps[0].lookupsAlongside;
+      if (!(together > 0 ? lookUp(steps.first(together)) : run(steps[0]))) return false;
+      steps = steps.subspan(std::max<int64_t>(together, 1));
+    }
+    return true;
+  }
+
+  // Row by row, so that the writes run on and the reads of all the tables overlap.
+  bool lookUp(std::span<const Step> steps) {
+    std::vector<RowJob>& jobs = space_.jobs;
+    jobs.resize(steps.size());
+    int64_t perRow = 0;
+    for (const Step& step : steps) perRow += step.groups;
+    for (int64_t i = 0, before = 0; i < std::ssize(steps); before += steps[i++].groups) {
+      fillJob(steps[i], jobs[i]);
+      const int64_t rows = jobs[i].rows;
+      if (std::ssize(space_.tableRows) < rows * perRow + kRowsAhead)
+        space_.tableRows.resize(rows * perRow + kRowsAhead);
+      if (!findRows(jobs[i], binding_.rowsOf(steps[i].table), space_.tableRows.data() + before,
+                    perRow))
+        return false;
+    }
+    copyTableRows(jobs.data(), std::ssize(jobs), space_.tableRows.data());
+    return true;
   }
 
   static int64_t strideOf(const Register& own) {
@@ -251,19 +278,23 @@ class StageRunner {
                      });
   }
 
-  bool run(const Step& step) {
+  void fillJob(const Step& step, RowJob& job) {
     const Register& result = program_.registers[step.result];
-    const Runs* runs = step.domain.hasSteps() ? &space_.runs[step.domain.axis] : nullptr;
-    RowJob job{addressOf(result) + step.resultColumn * sizeOf(result.storage),
-               result.width * sizeOf(result.storage),
-               runs != nullptr ? runs->size() : rows_,
-               step.groups,
-               step.width,
-               step.depth,
-               step.operation,
-               result.storage};
+    job.out = addressOf(result) + step.resultColumn * sizeOf(result.storage);
+    job.outStride = result.width * sizeOf(result.storage);
+    job.rows = step.domain.hasSteps() ? space_.runs[step.domain.axis].size() : rows_;
+    job.groups = step.groups;
+    job.width = step.width;
+    job.depth = step.depth;
+    job.operation = step.operation;
+    job.storage = result.storage;
     for (size_t i = 0; i < step.operands.size(); ++i)
       job.in[i] = streamOf(step.operands[i], step.domain);
+  }
+
+  bool run(const Step& step) {
+    RowJob job{};
+    fillJob(step, job);
     switch (step.action) {
       case Action::Map: mapFloats(job); break;
       case Action::MapIntegers: mapIntegers(job); break;

@@ -68,6 +68,21 @@ bool convertElements(const RowJob& job) {
   });
 }
 
+bool findRows(const RowJob& job, const TableRows& table, const char** rows, int64_t stride) {
+  const Stream ids = job.in[0];
+  const auto [first, count, rowBytes, type] = table;
+  const int64_t groups = job.groups;
+  for (int64_t row = 0, end = job.rows; row < end; ++row) {
+    const auto* own = elementsOf<uint64_t>(ids, row);
+    for (int64_t group = 0; group < groups; ++group) {
+      const uint64_t id = own[ids.offsets[group]];
+      if (id >= static_cast<uint64_t>(count)) return false;
+      rows[row * stride + group] = first + id * rowBytes;
+    }
+  }
+  return true;
+}
+
 void mapIntegers(const RowJob& job) {
   using I = int64_t;
   using Wrapping = uint64_t;

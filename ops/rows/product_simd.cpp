@@ -67,10 +67,15 @@ RECFUSE_INLINE void storeTile(Floats (&sums)[Rows][Vectors], const RowBlock& blo
   });
 }
 
-// It also fetches a line of `ahead` for each step of the depth.
+// What a tile fetches meanwhile: a little further at each step of the depth.
+struct Ahead {
+  uintptr_t address;
+  uintptr_t step;
+};
+
 template <int Rows, int Vectors>
 __attribute__((noinline)) void multiplyTile(const RowBlock& block, int64_t first,
-                                            const Chunk& chunk, uintptr_t ahead) {
+                                            const Chunk& chunk, Ahead ahead) {
   Floats sums[Rows][Vectors] = {};
   const float* in[Rows];
 #pragma GCC unroll 8
@@ -84,7 +89,8 @@ __attribute__((noinline)) void multiplyTile(const RowBlock& block, int64_t first
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) columns[v] = load<Floats>(weights + v * kLanes);
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + k * 64), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+    ahead.address += ahead.step;
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
       const Floats value = all(in[r][k]);
@@ -96,7 +102,8 @@ __attribute__((noinline)) void multiplyTile(const RowBlock& block, int64_t first
   storeTile<Rows, Vectors>(sums, block, first, chunk);
 }
 
-// One row has too few sums to hide their latency, so four take turns.
+// One row has too few sums to hide their latency, so four take turns. Each has its own part of the
+// chunk, since memory delivers four streams faster than one.
 template <int Vectors>
 __attribute__((noinline)) void multiplyAlone(const RowBlock& block, const Chunk& chunk) {
   constexpr int kTurns = 4;
@@ -109,12 +116,12 @@ __attribute__((noinline)) void multiplyAlone(const RowBlock& block, const Chunk&
           all(in[k]), load<Floats>(chunk.weights + k * chunk.stride + v * kLanes), parts[turn][v]);
     }
   };
-  int64_t k = 0;
-  for (; k + kTurns <= chunk.depth; k += kTurns) {
+  const int64_t share = chunk.depth / kTurns;
+  for (int64_t k = 0; k < share; ++k) {
 #pragma GCC unroll 4
-    for (int turn = 0; turn < kTurns; ++turn) add(turn, k + turn);
+    for (int turn = 0; turn < kTurns; ++turn) add(turn, turn * share + k);
   }
-  for (; k < chunk.depth; ++k) add(0, k);
+  for (int64_t k = share * kTurns; k < chunk.depth; ++k) add(0, k);
   Floats sums[1][Vectors];
 #pragma GCC unroll 4
   for (int v = 0; v < Vectors; ++v)
@@ -129,14 +136,15 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, int64_t vectors, b
   }
   if (alone) return multiplyAlone<Vectors>(block, chunk);
   constexpr int kRows = Vectors == kPanelVectors ? 6 : 8;
-  // The first tiles fetch the next chunk, which lies right behind this one.
-  const auto here = reinterpret_cast<uintptr_t>(chunk.weights);
-  const uintptr_t bytes = chunk.depth * chunk.stride * 4;
-  uintptr_t fetched = 0;
+  // Between them, the tiles fetch the next chunk, which lies right behind this one.
+  const int64_t tiles = (block.rows + kRows - 1) / kRows;
+  const int64_t step = (chunk.stride * 4 + tiles - 1) / tiles;
+  Ahead next{reinterpret_cast<uintptr_t>(chunk.weights + chunk.depth * chunk.stride),
+             static_cast<uintptr_t>(step < 64 ? step : 64)};
   const auto ahead = [&] {
-    const uintptr_t line = fetched < bytes ? here + bytes + fetched : here;
-    fetched += chunk.depth * 64;
-    return line;
+    const Ahead own = next;
+    next.address += chunk.depth * next.step;
+    return own;
   };
   int64_t row = 0;
   // A rest of two rows joins the tile before it, as two tiles of four.
@@ -147,18 +155,21 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, int64_t vectors, b
   if (row < block.rows) multiplyTile<1, Vectors>(block, row, chunk, ahead());
 }
 
-void multiplyPanel(const RowBlock& block, const float* panel, int64_t stride, int64_t depth,
-                   int64_t column, int64_t width, const Weights* weights) {
+// `panel` is one chunk, or several. It has `width` columns.
+void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone) {
   const int64_t vectors = (width + kLanes - 1) / kLanes;
-  const bool alone = weights != nullptr && weights->alone;
-  for (int64_t start = 0; start < depth;) {
+  panel.lastLanes = width - (vectors - 1) * kLanes;
+  while (panel.depth > 0) {
+    Chunk chunk = panel;
     // A short rest is not worth a chunk.
-    const int64_t taken = depth - start < kChunk + kChunk / 4 ? depth - start : kChunk;
-    multiplyChunk(block,
-                  {panel + start * stride, stride, start, taken, column,
-                   width - (vectors - 1) * kLanes, start + taken == depth ? weights : nullptr},
-                  vectors, alone);
-    start += taken;
+    if (panel.depth >= kChunk + kChunk / 4) {
+      chunk.depth = kChunk;
+      chunk.ending = nullptr;
+    }
+    multiplyChunk(block, chunk, vectors, alone);
+    panel.weights += chunk.depth * panel.stride;
+    panel.start += chunk.depth;
+    panel.depth -= chunk.depth;
   }
 }
 
@@ -196,12 +207,19 @@ void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weig
     return;
   }
   const PanelShape shape = panelShape();
-  int64_t start = shape.startOf(weights.firstPanel, job.width);
-  for (int64_t panel = weights.firstPanel; panel < weights.endPanel; ++panel) {
-    const int64_t end = shape.startOf(panel + 1, job.width);
-    multiplyPanel(block, weights.packed + start * job.depth, end - start, job.depth, start,
-                  (end < job.width ? end : job.width) - start, &weights);
-    start = end;
+  const int64_t padded = (job.width + kLanes - 1) / kLanes * kLanes;
+  for (int64_t k = 0; k < job.depth; k += kDepthBlock) {
+    const bool isLast = k + kDepthBlock >= job.depth;
+    const int64_t depth = isLast ? job.depth - k : kDepthBlock;
+    int64_t start = shape.startOf(weights.firstPanel, job.width);
+    for (int64_t panel = weights.firstPanel; panel < weights.endPanel; ++panel) {
+      const int64_t end = shape.startOf(panel + 1, job.width);
+      multiplyPanel(block,
+                    {weights.packed + k * padded + start * depth, end - start, k, depth, start, 0,
+                     isLast ? &weights : nullptr},
+                    (end < job.width ? end : job.width) - start, weights.alone);
+      start = end;
+    }
   }
 }
 
@@ -248,9 +266,8 @@ void multiplyWithinRows(const RowJob& job, int64_t matrices) {
           block.out[i] = resultRow(job, row) + group * job.width;
         }
         for (int64_t column = 0; column < job.width; column += kPanelWidth) {
-          multiplyPanel(block, right + column, stride, job.depth, column,
-                        job.width - column < kPanelWidth ? job.width - column : kPanelWidth,
-                        nullptr);
+          multiplyPanel(block, {right + column, stride, 0, job.depth, column},
+                        job.width - column < kPanelWidth ? job.width - column : kPanelWidth, false);
         }
       }
     }

@@ -110,6 +110,8 @@ struct Step {
   std::vector<int32_t> lengths;  // for Copy
 
   Table table;
+  // If not 0, this many lookups in float32 tables, from this one on, run as one.
+  int64_t lookupsAlongside = 0;
   int jagged = -1;
   int itemWeights = -1;
   int64_t paddingId = -1;

@@ -35,12 +35,16 @@ at::Tensor packMatrix(const Pack& pack, const at::Tensor& weight) {
   if (width < kNarrowProduct) return matrix.t().clone(c10::MemoryFormat::Contiguous);
   const PanelShape shape = panelShape();
   const int64_t panels = shape.countFor(width);
-  at::Tensor packed = at::zeros({shape.startOf(panels, width) * pack.depth}, c10::kFloat);
-  for (int64_t panel = 0; panel < panels; ++panel) {
-    const int64_t start = shape.startOf(panel, width);
-    const int64_t end = shape.startOf(panel + 1, width);
-    const at::Tensor columns = matrix.slice(1, start, end);
-    packed.as_strided(columns.sizes(), {end - start, 1}, start * pack.depth).copy_(columns);
+  at::Tensor packed = emptyOnCpu({shape.startOf(panels, width) * pack.depth}, c10::kFloat).zero_();
+  int64_t offset = 0;
+  for (const at::Tensor& block : matrix.split(kDepthBlock)) {
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const int64_t start = shape.startOf(panel, width);
+      const int64_t end = shape.startOf(panel + 1, width);
+      const at::Tensor columns = block.slice(1, start, end);
+      packed.as_strided(columns.sizes(), {end - start, 1}, offset).copy_(columns);
+      offset += (end - start) * block.size(0);
+    }
   }
   return packed;
 }

@@ -88,6 +88,10 @@ struct Bags {
 // Panels hold whole vectors. Fewer columns than this are not packed in panels, but one by one.
 inline constexpr int64_t kNarrowProduct = 8;
 
+// The panels of this much of the depth lie together, so that the rows which they all read stay in
+// the cache.
+inline constexpr int64_t kDepthBlock = 512;
+
 struct PanelShape {
   int64_t lanes;
   int64_t vectors;
@@ -127,6 +131,11 @@ RECFUSE_SIMD_FUNCTION(reduceRows,
 // These return false for an id that is not in the table. With `padding`, -1 stands for that value.
 RECFUSE_SIMD_FUNCTION(lookUpRows,
                       bool(const RowJob& job, const TableRows& table, const float* padding));
+// Each row of each job takes the next of the `rows` of float32 tables, for each of its groups.
+RECFUSE_SIMD_FUNCTION(copyTableRows,
+                      void(const RowJob* jobs, int64_t jobCount, const char* const* rows));
+// That many more addresses follow the last, to be prefetched.
+inline constexpr int64_t kRowsAhead = 32;
 RECFUSE_SIMD_FUNCTION(poolRows, bool(const RowJob& job, const TableRows& table, const Bags& bags));
 
 RECFUSE_SIMD_FUNCTION(panelShape, PanelShape());
@@ -140,5 +149,7 @@ RECFUSE_SIMD_FUNCTION(multiplyWithinRows, void(const RowJob& job, int64_t matric
 // False for a float that no integer holds.
 bool convertElements(const RowJob& job);
 void mapIntegers(const RowJob& job);
+// Those for row r of the job start at rows[r * stride]. False for an id that is not in the table.
+bool findRows(const RowJob& job, const TableRows& table, const char** rows, int64_t stride);
 
 }  // namespace recfuse::rows

@@ -128,6 +128,23 @@ bool lookUpRows(const RowJob& job, const TableRows& table, const float* padding)
                        [&]<TableType Type>() { return lookUpEach<Type>(job, table, padding); });
 }
 
+void copyTableRows(const RowJob* jobs, int64_t jobCount, const char* const* rows) {
+  for (int64_t row = 0; row < jobs[0].rows; ++row) {
+    for (const RowJob* job = jobs; job < jobs + jobCount; ++job) {
+      float* to = resultRow(*job, row);
+      const int64_t width = job->width;
+      for (int64_t left = job->groups; left > 0; --left, ++rows, to += width) {
+        __builtin_prefetch(rows[kRowsAhead]);
+        if (width == 1) {
+          *to = load<float>(*rows);
+        } else {
+          copyRow<TableType::F32>(*rows, to, width);
+        }
+      }
+    }
+  }
+}
+
 bool poolRows(const RowJob& job, const TableRows& table, const Bags& bags) {
   return withTableType(table.type,
                        [&]<TableType Type>() { return poolEach<Type>(job, table, bags); });

@@ -107,8 +107,8 @@ FAULTS = [
     # The guard: presence, text, dtype, sizes, and its twin in stock ops.
     Fault(
         "ops/request/request_probe.cpp",
-        "found.has_value() == (part.presence == Presence::Absent)",
-        "!found && part.presence != Presence::Absent",
+        "(values[i] != nullptr) == (part.presence == Presence::Absent)",
+        "values[i] == nullptr && part.presence != Presence::Absent",
     ),
     Fault("ops/request/request_probe.cpp", "value.toStringRef() == *part.text", "true"),
     Fault(
@@ -118,6 +118,26 @@ FAULTS = [
     ),
     Fault("ops/request/request_probe.cpp", "return conditionsHold(values);", "return true;"),
     Fault("passes/module/emit_guard.cpp", "    checkConditions();", ""),
+    Fault("ops/lowering/simplify.cpp", "readers_[read] != 1", "readers_[read] > 2"),
+    Fault(
+        "ops/lowering/simplify.cpp",
+        "*this == other ? other : Demand{Kind::All}",
+        "*this == other ? other : *this",
+    ),
+    Fault(
+        "ops/lowering/product_steps.cpp", "column.terms[0].from, -1}", "column.terms[0].from, 1}"
+    ),
+    Fault("ops/lowering/schedule.cpp", "(position == 0) ? 1 : 0", "(position == 0) ? 0 : 1"),
+    Fault(
+        "ops/lowering/shapes.cpp", "if (rowPositions(sizes) != positions) return std::nullopt;", ""
+    ),
+    Fault(
+        "ops/rows/binding.cpp",
+        "regular && idsAreInTable(step, program.jaggeds[step.jagged])",
+        "regular",
+    ),
+    Fault("ops/rows/row_cache.cpp", "scale.mul_(source(2)).neg_();", "scale.mul_(source(2));"),
+    Fault("passes/analysis/writes.cpp", "return hasOneReader(target) &&", "return"),
 ]
 
 

@@ -17,7 +17,7 @@ def test_random_programs_keep_their_answers():
     command = [sys.executable, "-m", "differential.campaign", "--programs", "300"]
     result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("fired in") == 15
+    assert result.stdout.count("fired in") >= 20
 
 
 @pytest.mark.parametrize("file", ONCE_FAILED, ids=lambda file: file.stem)

@@ -207,6 +207,42 @@ def test_other_dtypes_keep_torchs_layers_with_batch_norm_folded(dtype):
     torch.testing.assert_close(fast(x), model(x), rtol=0.02, atol=0.02)
 
 
+class NormsInLoop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm, _ = layers(3, 4).double()
+
+    def forward(self, x: Tensor, count: int):
+        hidden, total = self.layer(x), torch.zeros(4)
+        for _ in range(count):
+            y = torch.batch_norm(
+                hidden,
+                None,
+                None,
+                self.norm.running_mean,
+                self.norm.running_var,
+                False,
+                0.1,
+                1e-5,
+                True,
+            )
+            total = total + y.add_(1)
+        return total
+
+
+def test_batch_norm_in_a_loop_keeps_its_own_result():
+    result = rewrite(NormsInLoop(), [(torch.randn(2, 3).double(), 3)], exact=False, static=False)
+    assert not result.fired("fold_batch_norm")
+
+
+def test_view_raises_for_one_layout_after_another_passed():
+    def model(self, x: Tensor):
+        return ((x.view(-1, 6) + 1) * 2).relu()
+
+    layouts = [(torch.randn(3, 4, 3)[:, :2],), (torch.randn(3, 3, 2).transpose(1, 2),)]
+    assert rewrite(model, layouts[:1], layouts, exact=False).raised == 1
+
+
 def centres(self, x: Tensor):
     y = (x * 2 + 1).relu()
     return ((y - y.mean(0)) * 3 + 1).relu()

@@ -232,3 +232,36 @@ def writes_to_the_request(self, x: Tensor):
 @pytest.mark.parametrize("model", [writes_under_a_view, writes_to_the_request])
 def test_write_that_can_be_seen_stays(model):
     assert rewrite(model, [(torch.randn(3, 4) - 1,)], static=False).ops["aten::relu_"] == 1
+
+
+class Checked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+
+    def forward(self, x: Tensor, lengths: Tensor, values: Tensor):
+        y = self.layer(x).relu()
+        clipped = lengths.clamp(min=0)
+        if int(clipped.sum()) != values.size(0):
+            raise ValueError("bad lengths")
+        return y + torch.segment_reduce(values, "sum", lengths=lengths, unsafe=True)
+
+
+class Clipped(Checked):
+    def forward(self, x: Tensor, lengths: Tensor, values: Tensor):
+        clipped = lengths.clone()
+        for i in range(lengths.size(0)):
+            clipped[i] = min(int(lengths[i]), 2)
+        return self.layer(x) + torch.segment_reduce(values, "sum", lengths=clipped, unsafe=True)
+
+
+@pytest.mark.parametrize("model", [Checked, Clipped])
+def test_op_that_trusts_its_lengths_stays_behind_what_makes_them_safe(model):
+    good, huge = (
+        (torch.randn(3, 2), torch.tensor([2, 0, last]), torch.randn(4, 2))
+        for last in (2, 4 * 10**8)
+    )
+    samples = [good] if model is Checked else [huge]
+    assert rewrite(model(), samples, [good, huge], exact=False, static=False).raised == (
+        model is Checked
+    )

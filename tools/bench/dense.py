@@ -4,6 +4,7 @@ import ctypes
 import subprocess
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +14,17 @@ import torch
 import recfuse
 from tools.bench.lineup import Lineup, print_failures
 from tools.bench.settings import BATCHES, Settings
-from tools.bench.timing import Contender, fastest, from_python, heading, micros, race, ratio, row
+from tools.bench.timing import (
+    WARM_UP_CALLS,
+    Contender,
+    fastest,
+    from_python,
+    heading,
+    micros,
+    race,
+    ratio,
+    row,
+)
 from tools.bench.torchscript import STOCK_WAYS, in_python, stock_in_python
 from tools.rankers import mlp
 
@@ -38,11 +49,23 @@ def peak_loop() -> Callable[[], int]:
 def on_two_threads(contender: Contender) -> Contender:
     def run(calls: int) -> list[float]:
         torch.set_num_threads(2)
-        times = contender(calls)
+        # The first calls wake the other thread, and fill its cache.
+        times = contender(calls + WARM_UP_CALLS)[WARM_UP_CALLS:]
         torch.set_num_threads(1)
         return times
 
     return run
+
+
+def twice_at_once(loop: Callable[[], int]) -> float:
+    """What two threads gain on this machine, which may give them one core."""
+    with ThreadPoolExecutor(2) as pool:
+
+        def run(threads: int) -> None:
+            list(pool.map(lambda _: [loop() for _ in range(20)], range(threads)))
+
+        one, two = race({each: from_python(partial(run, int(each))) for each in "12"}, 0).values()
+    return 2 * one / two
 
 
 def measure(widths: tuple[int, ...], peak: Callable[[], int], seconds: float) -> Lineup:
@@ -84,3 +107,4 @@ def dense(settings: Settings) -> None:
     peak = peak_loop()
     chosen = WIDTHS[:1] if settings.quick else WIDTHS
     print_failures([measure(widths, peak, settings.seconds) for widths in chosen])
+    print(f"\nThe loop that measures the peak gains {twice_at_once(peak):.2f}x from two threads.")

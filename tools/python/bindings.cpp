@@ -3,6 +3,9 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include <deque>
+#include <mutex>
+
 #include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
 #include "runtime/model_file.h"
@@ -88,6 +91,25 @@ class BoundPredictor : public torch::CustomClassHolder {
       : BoundPredictor(moduleOf(model), samples, Json::parse(optionsText), 0) {}
 
   IValue run(const IValue& arguments) const { return predictor_(fit(arguments)); }
+  // torch takes some 10 µs to convert a dict, so the usual request comes as its values and the
+  // number of its keys.
+  int64_t addKeys(const c10::List<std::string>& keys) {
+    const std::scoped_lock lock(mutex_);
+    keys_.push_back(c10::fmap<IValue>(keys.vec()));
+    return std::ssize(keys_) - 1;
+  }
+  IValue runDict(int64_t number, const c10::List<at::Tensor>& values, const IValue& others) const {
+    std::unique_lock lock(mutex_);
+    const std::vector<IValue>& keys = keys_.at(number);
+    lock.unlock();
+    c10::impl::GenericDict dict(c10::StringType::get(), c10::TensorType::get());
+    dict.reserve(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) dict.insert(keys[i], values.get(i));
+    Request request{dict};
+    if (others.isTuple())
+      std::ranges::copy(others.toTupleRef().elements(), std::back_inserter(request));
+    return predictor_(fit(std::move(request)));
+  }
   // Each is a name, the values, and the rows or None.
   void update(const IValue& given) {
     predictor_.update(c10::fmap(given.toTupleRef().elements().vec(), [](const IValue& each) {
@@ -112,7 +134,9 @@ class BoundPredictor : public torch::CustomClassHolder {
                             requestsOf(samples, module)}) {}
 
   Request fit(const IValue& arguments) const {
-    Request request = arguments.toTupleRef().elements().vec();
+    return fit(arguments.toTupleRef().elements().vec());
+  }
+  Request fit(Request request) const {
     const auto& parameters =
         predictor_.module().get_method("forward").function().getSchema().arguments();
     bool fits = request.size() + 1 == parameters.size();
@@ -123,6 +147,8 @@ class BoundPredictor : public torch::CustomClassHolder {
 
   c10::Device device_;
   Predictor predictor_;
+  mutable std::mutex mutex_;
+  std::deque<std::vector<IValue>> keys_;
 };
 
 }  // namespace
@@ -134,6 +160,8 @@ TORCH_LIBRARY(recfuse_tools, library) {
   library.class_<BoundPredictor>("Predictor")
       .def(torch::init<IValue, IValue, std::string>())
       .def("run", &BoundPredictor::run)
+      .def("add_keys", &BoundPredictor::addKeys)
+      .def("run_dict", &BoundPredictor::runDict)
       .def("update", &BoundPredictor::update)
       .def("engine_note", &BoundPredictor::engineNote)
       .def("time", &BoundPredictor::time)

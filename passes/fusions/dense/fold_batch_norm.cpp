@@ -78,7 +78,7 @@ void foldBatchNorm(Rewriter& rewriter) {
       return false;
     Node* layer = norm->input(0)->node();
     if (!isOp(layer, "aten::linear") || onlyUser(layer->output()) != norm ||
-        !hasFixedWeights(layer, norm))
+        layer->owningBlock() != norm->owningBlock() || !hasFixedWeights(layer, norm))
       return false;
     if (!rewriter.facts.assumeRank(layer->output(), 2)) {
       rewriter.remarks.declined(norm, "a batch norm stays: its input is not known to be a matrix");

@@ -1,6 +1,6 @@
 // Before:  longest = max(tile(lengths, [n]))
 // After:   longest = max(lengths)   # so that a row program can take the tile, and never write it
-// When:    the guard can see that each count is positive, and nothing is written in between.
+// When:    the guard can see integers and positive counts, and nothing is written in between.
 #include <algorithm>
 
 #include "passes/analysis/writes.h"
@@ -16,7 +16,8 @@ void sinkRepeats(Rewriter& rewriter) {
     Node* tile = isExtreme ? node->input()->node() : nullptr;
     const auto counts =
         tile != nullptr && isOp(tile, "aten::tile") ? listElements(tile->input(1)) : std::nullopt;
-    if (!counts || !keepsElements(tile->input(0), rewriter.aliases, facts) ||
+    if (!counts || !facts.assumeDtype(tile->input(0), kIndexDtypes) ||
+        !keepsElements(tile->input(0), rewriter.aliases, facts) ||
         !keepsElements(tile->output(), rewriter.aliases, facts) ||
         !std::ranges::all_of(*counts, [&](Value* count) {
           return facts.assume(greater(facts.integer(count), number(0)));

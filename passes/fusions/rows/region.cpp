@@ -75,7 +75,9 @@ class RegionGrower {
           break;
         continue;
       }
-      if (computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
+      // A check may be all that keeps a later op from reading out of bounds.
+      const bool waits = waitsForCheck_ && trustsBounds(node);
+      if (!waits && computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
         auto obstacle = take(node);
         if (obstacle && forgetIds(node)) obstacle = take(node);
         if (!obstacle) {
@@ -84,7 +86,6 @@ class RegionGrower {
         }
         if (depends && !obstacle->empty()) region_.cuts.emplace_back(node, std::move(*obstacle));
       }
-      // A check may be all that keeps a later op from reading out of bounds.
       const bool isPlumbing = node->kind().is_prim() && node->blocks().empty();
       if (depends || (waitsForCheck_ && !isPlumbing && !prepares(node))) addDependent(node);
       waitsForCheck_ |= depends && !node->blocks().empty();

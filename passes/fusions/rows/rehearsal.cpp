@@ -5,6 +5,7 @@
 #include "ops/lowering/lower_plan.h"
 #include "ops/request/request_probe.h"
 #include "ops/weights/digest.h"
+#include "passes/fusions/rows/row_nodes.h"
 #include "passes/specializer/trial_run.h"
 
 namespace recfuse {
@@ -99,6 +100,15 @@ class SampleRun {
     return stack.size() == node->outputs().size();
   }
 
+  // What it would have checked or written, later ops can no longer count on.
+  bool skip(Node* node) {
+    isDoubtful_ |= !node->blocks().empty();
+    for (size_t i = 0; i < node->inputs().size(); ++i)
+      isDoubtful_ |= node->kind() != c10::prim::SetAttr && holdsTensor(node->input(i)->type()) &&
+                     writesTo(node, i);
+    return true;
+  }
+
   bool runNode(Node* node) {
     if (node->kind() == c10::prim::RaiseException) return false;
     if (node->kind() == c10::prim::Constant) return true;
@@ -106,13 +116,14 @@ class SampleRun {
     for (Value* input : node->inputs()) {
       if (auto value = take(input)) stack.push_back(std::move(*value));
     }
-    if (stack.size() < node->inputs().size()) return true;
+    if (stack.size() < node->inputs().size() || (isDoubtful_ && trustsBounds(node)))
+      return skip(node);
     if (node->kind() == c10::prim::If) return runBranch(node, stack[0].toBool());
     if (hasTrait(node, kStructural) && node->kind() != c10::prim::tolist &&
         node->kind() != c10::prim::TupleIndex) {
-      if (!rearrange(node, stack)) return true;
+      if (!rearrange(node, stack)) return skip(node);
     } else if (!isTrusted(node) || node->hasSideEffects() || node->isNondeterministic()) {
-      return true;
+      return skip(node);
     } else if (!tryRun(node, stack)) {
       return false;
     }
@@ -124,6 +135,7 @@ class SampleRun {
   Rewriter& rewriter_;
   std::unordered_map<const Value*, IValue> values_;
   std::unordered_map<const Value*, size_t> reads_;
+  bool isDoubtful_ = false;
 };
 
 int64_t elementsIn(const std::vector<IValue>& sample) {

@@ -101,6 +101,12 @@ bool dividesItems(const Node* node) {
          isOp(node, "fbgemm::jagged_2d_to_dense");
 }
 
+bool trustsBounds(const Node* node) {
+  const bool isTorchs = node->kind().is_aten() || node->kind().is_prim();
+  return isTorchs ? dividesItems(node) || isOp(node, "aten::embedding_bag")
+                  : !isFused(node, "regroup") && !isFused(node, "offsets");
+}
+
 c10::ArrayRef<Value*> resultsOf(Node* node) {
   Node* unpack = node->outputs().size() == 1 ? onlyUser(node->output()) : nullptr;
   const bool isUnpacked = unpack != nullptr && unpack->kind() == c10::prim::ListUnpack &&

@@ -14,6 +14,9 @@ bool isProduct(const Node* node);
 // It pads or pools its first input, which is jagged.
 bool dividesItems(const Node* node);
 
+// With bad lengths or offsets, it may read out of bounds instead of raising.
+bool trustsBounds(const Node* node);
+
 // A list that is unpacked counts as its items.
 c10::ArrayRef<Value*> resultsOf(Node* node);
 Node* makerOf(Value* value);

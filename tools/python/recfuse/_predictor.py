@@ -6,6 +6,9 @@ import torch
 
 from recfuse._arguments import Model, Requests, native_model, native_requests, native_value
 
+_ONLY_TENSORS = {torch.Tensor}
+_MOST_KEY_ORDERS = 64
+
 
 class Predictor:
     """Serves one model to many threads; calls release the GIL.
@@ -27,9 +30,23 @@ class Predictor:
         self._native = torch.classes.recfuse_tools.Predictor(
             native_model(model), native_requests(example_inputs), options
         )
+        self._run, self._run_dict = self._native.run, self._native.run_dict
+        self._key_numbers: dict[tuple[str, ...], int] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._native.run(native_value(arguments))
+        if arguments and type(first := arguments[0]) is dict:
+            keys, values = tuple(first), list(first.values())
+            number = self._key_numbers.get(keys, None) or self._number_of(keys)
+            if number and set(map(type, values)) == _ONLY_TENSORS:
+                others = native_value(arguments[1:]) if len(arguments) > 1 else None
+                return self._run_dict(number - 1, values, others)
+        return self._run(native_value(arguments))
+
+    def _number_of(self, keys: tuple[Any, ...]) -> int:
+        """From 1, or 0 if these keys get none."""
+        if len(self._key_numbers) < _MOST_KEY_ORDERS and set(map(type, keys)) == {str}:
+            self._key_numbers[keys] = self._native.add_keys(list(keys)) + 1
+        return self._key_numbers.get(keys, 0)
 
     def update(
         self, weights: Mapping[str, torch.Tensor], *, rows: Mapping[str, torch.Tensor] | None = None

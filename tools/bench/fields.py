@@ -86,21 +86,18 @@ def reading(name: str, seconds: float) -> None:
     """The guard and the reads of the dict, in a loop of their own."""
     workload = MODELS[name] if name in MODELS else build(name).workload
     fast, request = recfuse.optimize(workload.model(), workload.samples()), workload.arguments(1)
-    plans = {
-        op: [node.inputsAt(0).toIValue() for node in fast.graph.findAllNodes(f"recfuse::{op}")]
-        for op in ("request_matches", "dict_values")
-    }
-    # The first guard is the CPU's, and so are the reads inside it.
-    inside = next(fast.graph.findNode("prim::If").blocks()).findAllNodes("recfuse::dict_values")
+    graph: Any = fast.graph
+    guard = graph.findNode("recfuse::request_matches").inputsAt(0).toIValue()
+    fast_path = next(graph.findNode("prim::If").blocks())
     reads = "".join(
-        f"    total += len(torch.ops.recfuse.dict_values({each!r}, r))\n"
-        for each in plans["dict_values"][: len(inside)]
+        f"    total += len(torch.ops.recfuse.dict_values({node.inputsAt(0).toIValue()!r}, r))\n"
+        for node in fast_path.findAllNodes("recfuse::dict_values")
     )
     fast.define(f"""
 def read(self, r: Dict[str, Tensor], device: Device, repeats: int) -> int:
   total = 0
   for _ in range(repeats):
-    total += int(torch.ops.recfuse.request_matches({plans["request_matches"][0]!r}, self.recfuse_constants, (r, device)))
+    total += int(torch.ops.recfuse.request_matches({guard!r}, self.recfuse_constants, (r, device)))
 {reads}  return total
 """)
     with torch.jit.optimized_execution(False):

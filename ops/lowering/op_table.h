@@ -49,7 +49,7 @@ struct Call {
   }
 
  private:
-  static const Rows& asRows(const Rows& rows) { return rows; }
+  static Rows asRows(const Rows& rows) { return rows; }
   Rows asRows(double value) const { return lowering.number(value); }
 };
 

@@ -32,9 +32,10 @@ class Shelf {
   }
   void giveBack(int64_t start, int64_t bytes) {
     if (const auto next = gaps_.extract(start + bytes)) bytes += next.mapped();
-    auto gap = gaps_.lower_bound(start);
-    const bool extends = gap != gaps_.begin() && (--gap, gap->first + gap->second == start);
-    (extends ? gap->second : gaps_[start]) += bytes;
+    const auto after = gaps_.lower_bound(start);
+    const auto before = after != gaps_.begin() ? std::prev(after) : gaps_.end();
+    const bool extends = before != gaps_.end() && before->first + before->second == start;
+    (extends ? before->second : gaps_[start]) += bytes;
   }
   int64_t size() const { return size_; }
 

@@ -87,7 +87,8 @@ Rows squeezed(Rows rows, int64_t dimension) {
 Rows reshaped(Draft& draft, const Rows& rows, std::vector<Extent> sizes, int64_t inferred) {
   const int axis = rows.domain().axis;
   for (Extent& size : sizes) {
-    if ((size = draft.current(size)).axis == kNoAxis || size.axis == axis) continue;
+    size = draft.current(size);
+    if (size.axis == kNoAxis || size.axis == axis) continue;
     if (axis != kNoAxis) {
       draft.mergeAxes(axis, size.axis);
     } else {
@@ -158,7 +159,8 @@ void broadcast(Draft& draft, std::span<Rows> all, int64_t except) {
   for (Rows& rows : all) {
     rank = std::max(rank, rows.rank());
     for (Extent& size : rows.sizes) {
-      if ((size = draft.current(size)).axis == kNoAxis) continue;
+      size = draft.current(size);
+      if (size.axis == kNoAxis) continue;
       if (axis != kNoAxis) draft.mergeAxes(axis, size.axis);
       axis = size.axis = axis != kNoAxis ? axis : size.axis;
     }

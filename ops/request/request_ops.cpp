@@ -52,7 +52,7 @@ void dictValues(jit::Stack& stack) {
     TORCH_CHECK(found[key] != nullptr, "KeyError: ", reader.keys()[key]);
     values.push_back(*found[key]);
   }
-  stack.back() = std::move(values);
+  stack.back() = values;
 }
 
 void elementCounts(jit::Stack& stack) {

@@ -27,22 +27,28 @@ bool isViewOfRequest(Value* tensor, Facts& facts) {
 }  // namespace
 
 bool isTemporary(Value* tensor) {
-  Node* maker = tensor->node();
-  if (!isTensor(tensor) || maker->kind().is_prim() || !isTrusted(maker) ||
-      maker->outputs().size() != 1)
-    return false;
-  for (size_t i = 0; i < maker->inputs().size(); ++i) {
-    Value* input = maker->input(i);
-    if (!holdsTensor(input->type()) || !mayReturnPartOf(maker, i)) continue;
-    // The elements of an expanded tensor overlap, and torch refuses to write to it.
-    static const Names kKeepsElementsApart{"aten::flatten",   "aten::reshape",   "aten::squeeze",
-                                           "aten::transpose", "aten::unsqueeze", "aten::view"};
-    const bool passesOn = writesTo(maker, i) || kKeepsElementsApart.contains(nameOf(maker));
-    if (!passesOn || !hasOneReader(input) || input->node()->owningBlock() != maker->owningBlock() ||
-        !isTemporary(input))
+  constexpr int kLongestChain = 1000;
+  // The elements of an expanded tensor overlap, and torch refuses to write to it.
+  static const Names kKeepsElementsApart{"aten::flatten",   "aten::reshape",   "aten::squeeze",
+                                         "aten::transpose", "aten::unsqueeze", "aten::view"};
+  for (int step = 0; step < kLongestChain; ++step) {
+    Node* maker = tensor->node();
+    if (!isTensor(tensor) || maker->kind().is_prim() || !isTrusted(maker) ||
+        maker->outputs().size() != 1)
+      return false;
+    const auto mayReturn = [&](size_t i) {
+      return holdsTensor(maker->input(i)->type()) && mayReturnPartOf(maker, i);
+    };
+    for (size_t i = 1; i < maker->inputs().size(); ++i) {
+      if (mayReturn(i)) return false;
+    }
+    if (maker->inputs().empty() || !mayReturn(0)) return true;
+    tensor = maker->input(0);
+    const bool passesOn = writesTo(maker, 0) || kKeepsElementsApart.contains(nameOf(maker));
+    if (!passesOn || !hasOneReader(tensor) || tensor->node()->owningBlock() != maker->owningBlock())
       return false;
   }
-  return true;
+  return false;
 }
 
 bool writesOnlyTemporary(Node* node) {

@@ -35,8 +35,6 @@ class JoinUndoer {
   bool run() {
     if (!std::ranges::all_of(pieces_, [&](Value* piece) { return isPlainVector(piece); }))
       return false;
-    starts_ = {number(0)};
-    for (Value* piece : pieces_) starts_.push_back(starts_.back() + facts_.shape(piece).numel);
     const auto isPart = [&](const Window& window) { return !window.stays; };
     if (!findWindows(cat_->output()) || std::ranges::none_of(windows_, isPart) ||
         !std::ranges::all_of(windows_, [&](Window& window) { return canPart(window); }))
@@ -60,14 +58,22 @@ class JoinUndoer {
            keepsElements(piece, rewriter_.aliases, facts_);
   }
 
+  // Each is a sum of all the sizes before it, so they are made only for a cat that is cut.
+  const std::vector<LinearSum>& starts() {
+    if (!starts_.empty()) return starts_;
+    starts_ = {number(0)};
+    for (Value* piece : pieces_) starts_.push_back(starts_.back() + facts_.shape(piece).numel);
+    return starts_;
+  }
+
   // Where the samples allow it, the guard makes a bound fall between two pieces.
   std::optional<size_t> pieceAt(const LinearSum& start, size_t from) {
-    const auto known = std::find(starts_.begin() + static_cast<int64_t>(from), starts_.end(),
+    const auto known = std::find(starts().begin() + static_cast<int64_t>(from), starts().end(),
                                  facts_.assumptions().resolve(start));
-    if (known != starts_.end()) return known - starts_.begin();
+    if (known != starts().end()) return known - starts().begin();
     // Lengths are cut at multiples of the batch.
-    for (size_t i = from; i < starts_.size(); ++i) {
-      if (start == starts_[1] * static_cast<int64_t>(i))
+    for (size_t i = from; i < starts().size(); ++i) {
+      if (start == facts_.shape(pieces_[0]).numel * static_cast<int64_t>(i))
         return areEven() ? std::optional(i) : std::nullopt;
     }
     return std::nullopt;
@@ -75,7 +81,7 @@ class JoinUndoer {
 
   bool areEven() {
     return std::ranges::all_of(pieces_, [&](Value* piece) {
-      return facts_.assume(equal(facts_.shape(piece).numel, starts_[1]));
+      return facts_.assume(equal(facts_.shape(piece).numel, facts_.shape(pieces_[0]).numel));
     });
   }
 
@@ -113,7 +119,7 @@ class JoinUndoer {
     size_t first = 0;
     for (Value* output : unpack->outputs()) {
       const auto end =
-          pieceAt(starts_[first] + facts_.integer((*sizes)[output->offset()]), first + 1);
+          pieceAt(starts()[first] + facts_.integer((*sizes)[output->offset()]), first + 1);
       if (!end) return false;
       windows_.push_back({output, std::exchange(first, *end), *end});
     }

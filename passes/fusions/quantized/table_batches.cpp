@@ -168,7 +168,7 @@ class StepMatcher {
       for (Value** part : parts)
         match_.bypassed.push_back(std::exchange(*part, (*part)->node()->input(0))->node());
     }
-    if (match_.size != nullptr) batch_.tiled = tiled;
+    if (match_.size != nullptr) batch_.tiled = std::move(tiled);
   }
 
   bool isFlat(Value* tensor) {

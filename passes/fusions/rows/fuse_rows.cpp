@@ -11,7 +11,7 @@
 namespace recfuse {
 namespace {
 
-using Kind = rows::Source::Kind;
+using SourceKind = rows::Source::Kind;
 
 bool matters(const Node* node) { return isLookup(node) || isProduct(node) || dividesItems(node); }
 
@@ -109,8 +109,8 @@ class BlockFuser {
     std::vector<at::Tensor> weights;
     for (int i = 0; i < std::ssize(sources); ++i) {
       if (packed.contains(i)) weights.push_back(planned.outlines[i].toTensor());
-      if (sources[i].kind == Kind::PackedWeight && !packed.contains(i))
-        sources[i].kind = Kind::Weight;
+      if (sources[i].kind == SourceKind::PackedWeight && !packed.contains(i))
+        sources[i].kind = SourceKind::Weight;
     }
     planned.plan.cache = 0;
     if (!weights.empty()) {
@@ -126,23 +126,24 @@ class BlockFuser {
   }
 
   void emit(const Region& region, RegionPlan& planned) {
-    std::map<Kind, std::vector<Value*>> arguments;
+    std::map<SourceKind, std::vector<Value*>> arguments;
     for (size_t i = 0; i < planned.sources.size(); ++i) {
       rows::Source& source = planned.plan.sources[i];
-      if (source.isWeight() || source.kind == Kind::Integers) continue;
-      std::vector<Value*>& list = arguments[source.kind == Kind::Steps ? Kind::Other : source.kind];
+      if (source.isWeight() || source.kind == SourceKind::Integers) continue;
+      std::vector<Value*>& list =
+          arguments[source.kind == SourceKind::Steps ? SourceKind::Other : source.kind];
       source.index = list.size();
       list.push_back(planned.sources[i]);
     }
     Node* last = region.computing.back();
     Value* weights = ConstantPool::listIn(rewriter_.graph);
     const Builder here(last);
-    const std::vector<Value*>& others = arguments[Kind::Other];
-    const auto results = here.fused(
-        "row_program", encodePlan(planned.plan),
-        {weights, here.tensors(arguments[Kind::Request]), here.tensors(arguments[Kind::Input]),
-         others.empty() ? here.constant(IValue()) : here.tuple(others)},
-        planned.outputs.size());
+    const std::vector<Value*>& others = arguments[SourceKind::Other];
+    const auto results = here.fused("row_program", encodePlan(planned.plan),
+                                    {weights, here.tensors(arguments[SourceKind::Request]),
+                                     here.tensors(arguments[SourceKind::Input]),
+                                     others.empty() ? here.constant(IValue()) : here.tuple(others)},
+                                    planned.outputs.size());
     for (size_t i = 0; i < results.size(); ++i)
       search_.rehearsal.rename(planned.outputs[i], results[i]);
     rewriter_.replace(planned.outputs, results);

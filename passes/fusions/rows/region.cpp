@@ -10,16 +10,18 @@ namespace {
 using rows::require;
 
 // An int, or the tensor in which a traced model computes with one.
-bool isSizeArithmetic(Node* node) {
+bool isSizeArithmetic(Node* node, int depthLeft = 8) {
   static const Names kArithmetic{"aten::add", "aten::div", "aten::floor_divide", "aten::mul",
                                  "aten::sub"};
   const auto isSize = [](const Value* input) { return isOp(input->node(), "prim::NumToTensor"); };
   const auto isNumber = [&](Value* input) {
     const auto constant = constantTensor(input);
     return constant ? constant->dim() == 0
-                    : !isTensor(input) || isSize(input) || isSizeArithmetic(input->node());
+                    : !isTensor(input) || isSize(input) ||
+                          isSizeArithmetic(input->node(), depthLeft - 1);
   };
-  return kArithmetic.contains(nameOf(node)) && std::ranges::all_of(node->inputs(), isNumber);
+  return depthLeft > 0 && kArithmetic.contains(nameOf(node)) &&
+         std::ranges::all_of(node->inputs(), isNumber);
 }
 
 // A view, or a lookup of jagged ids. It is taken in for the sake of a later call.
@@ -36,16 +38,16 @@ bool prepares(Node* node) {
 }
 
 template <class Test>
-bool anyInput(Node* node, const Test& test) {
+bool readsAny(Node* node, const Test& test) {
   return std::ranges::any_of(node->inputs(),
                              [&](Value* input) {
                                const auto items = listElements(input);
-                               return test(input) || (items && anyInput(input->node(), test));
+                               return test(input) || (items && readsAny(input->node(), test));
                              }) ||
          std::ranges::any_of(node->blocks(), [&](Block* block) {
-           return anyInput(block->return_node(), test) ||
+           return readsAny(block->return_node(), test) ||
                   std::any_of(block->nodes().begin(), block->nodes().end(),
-                              [&](Node* inner) { return anyInput(inner, test); });
+                              [&](Node* inner) { return readsAny(inner, test); });
          });
 }
 
@@ -68,7 +70,7 @@ class RegionGrower {
     for (Node* node = first->next();
          node != first->owningBlock()->return_node() && ++gap < kLongestGap; node = node->next()) {
       const bool depends =
-          anyInput(node, [&](Value* input) { return dependents_.contains(input->node()); });
+          readsAny(node, [&](Value* input) { return dependents_.contains(input->node()); });
       if (hasLastingEffect(node)) {
         if (depends || waitsForCheck_ || !readsPast(region_.dependents, node) ||
             !readsPast(region_.calls, node))
@@ -76,7 +78,10 @@ class RegionGrower {
         continue;
       }
       // A check may be all that keeps a later op from reading out of bounds.
-      const bool waits = waitsForCheck_ && trustsBounds(node);
+      const bool waits =
+          (waitsForCheck_ && trustsBounds(node)) || (depends && readsAny(node, [&](Value* input) {
+                                                       return waiting_.contains(input->node());
+                                                     }));
       if (!waits && computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
         auto obstacle = take(node);
         if (obstacle && forgetIds(node)) obstacle = take(node);
@@ -88,6 +93,8 @@ class RegionGrower {
       }
       const bool isPlumbing = node->kind().is_prim() && node->blocks().empty();
       if (depends || (waitsForCheck_ && !isPlumbing && !prepares(node))) addDependent(node);
+      if (dependents_.contains(node) && (waits || (!isPlumbing && !prepares(node))))
+        waiting_.insert(node);
       waitsForCheck_ |= depends && !node->blocks().empty();
     }
     return std::move(region_);
@@ -107,7 +114,7 @@ class RegionGrower {
     const auto isRepaired = [&](Value* input) {
       return isTensor(input) && mayRepair(effect, input, aliases, rewriter_.facts);
     };
-    const auto readsRepairs = [&](Node* node) { return anyInput(node, isRepaired); };
+    const auto readsRepairs = [&](Node* node) { return readsAny(node, isRepaired); };
     return std::ranges::none_of(repairedBy(effect), isVisible) &&
            std::ranges::none_of(nodes, readsRepairs);
   }
@@ -129,7 +136,7 @@ class RegionGrower {
     try {
       // The specializer left it because its result is large, and so would its twin be.
       require(
-          anyInput(node, [](Value* input) { return isTensor(input) && !constantTensor(input); }),
+          readsAny(node, [](Value* input) { return isTensor(input) && !constantTensor(input); }),
           "it reads only weights");
       lower(node);
       for (Value* result : resultsOf(node)) {
@@ -150,24 +157,25 @@ class RegionGrower {
     return std::nullopt;
   }
 
-  void lower(Node* node) {
+  void lower(Node* node, int depth = 0) {
     std::vector<Value*> read;
     const rows::OpCall call = callOf(node, read, rewriter_);
-    for (Value* value : read) track(value);
+    for (Value* value : read) track(value, depth);
     auto results = lowering_.call(call, [&](size_t entry) { return tracked_.at(read[entry]); });
     for (size_t i = 0; i < results.size(); ++i)
       tracked_[resultsOf(node)[i]] = std::move(results[i]);
     region_.calls.push_back(node);
   }
 
-  void track(Value* value) {
+  void track(Value* value, int depth) {
+    constexpr int kDeepest = 100;
     if (tracked_.contains(value)) return;
     Node* maker = makerOf(value);
     const bool depends = dependents_.contains(value->node());
-    if (prepares(maker) && !apart_.contains(maker) && !(search_.leftOut.contains(maker)) &&
-        canSink(maker)) {
+    if (depth < kDeepest && prepares(maker) && !apart_.contains(maker) &&
+        !search_.leftOut.contains(maker) && canSink(maker)) {
       try {
-        return lower(maker);
+        return lower(maker, depth + 1);
       } catch (const std::exception& failure) {
         apart_.insert(maker);
         if (depends && *failure.what() != '\0')
@@ -188,7 +196,7 @@ class RegionGrower {
   bool forgetIds(Node* node) {
     if (!dividesItems(node) && !isLookup(node) && !isFused(node, "offsets")) return false;
     bool forgot = false;
-    anyInput(node, [&](Value* input) {
+    readsAny(node, [&](Value* input) {
       Node* maker = makerOf(input);
       if (!isTensor(input) || !prepares(maker) || dependents_.contains(maker)) return false;
       const auto found = tracked_.find(input);
@@ -212,6 +220,8 @@ class RegionGrower {
   Region region_;
   std::unordered_map<Value*, rows::Tracked> tracked_;
   std::unordered_set<Node*> dependents_;
+  // Those of them that need what runs below the program.
+  std::unordered_set<Node*> waiting_;
   Node* current_ = nullptr;
   bool waitsForCheck_ = false;
 };

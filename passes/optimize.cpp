@@ -88,6 +88,20 @@ void requireSupport(const jit::Module& module) {
   }
 }
 
+// The first call that takes "cpu" as a constant. It would go on doing so on a GPU.
+Node* findCallOnCpu(Graph& graph) {
+  const auto namesCpu = [](const Value* input) {
+    const auto constant = jit::toIValue(input);
+    return constant && constant->isDevice() && constant->toDevice().is_cpu();
+  };
+  for (Node* node : allNodes(graph.block())) {
+    if (std::ranges::any_of(node->outputs(), isTensor) &&
+        std::ranges::any_of(node->inputs(), namesCpu))
+      return node;
+  }
+  return nullptr;
+}
+
 class ModuleRewriter {
  public:
   ModuleRewriter(const jit::Module& module, const OptimizeOptions& options)
@@ -158,6 +172,13 @@ class ModuleRewriter {
     const auto guard = versions[0].guard;
     if (guard && guard->plan.device != DeviceRule::Any)
       versions.push_back(make(DeviceRule::Cuda, "the fast path for a GPU"));
+    if (const Node* call = findCallOnCpu(*versions.back().graph)) {
+      Remarks remarks;
+      remarks.beginPass("specialize");
+      remarks.declined(call, "the model names the CPU in {}, so this file is not for a GPU",
+                       nameOf(call));
+      versions[0].remarks.push_back(remarks.all()[0]);
+    }
     if (options_.stockOps) {
       // Without the plugin, Static Runtime would refuse the calls in the original's code.
       if (versions.back().guard) versions.push_back(make(DeviceRule::Any, "the general path"));

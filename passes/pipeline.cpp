@@ -47,6 +47,7 @@ constexpr std::array kPasses{
     Pass{kFuseRows, fuseRows},
     Pass{kFuseLookups, fuseRemainingLookups},
     Pass{kFoldBatchNorm, foldBatchNorm, false},
+    Pass{"group_lookups", groupLookups},
     Pass{"group_offsets", groupOffsets},
     Pass{"gather_dict_reads", gatherDictReads},
     Pass{"wrap_method_calls", wrapMethodCalls},

@@ -5,9 +5,18 @@ file(GLOB op_cases CONFIGURE_DEPENDS ops/*_test.cpp)
 recfuse_objects(recfuse_op_cases ${op_cases})
 recfuse_objects(recfuse_runtime_cases runtime/predictor_test.cpp)
 
+# The kernels' own sources, for the host's compiler.
+set(includes test/emulator/cuda_language.h ${RECFUSE_CUDA_SOURCES} test/emulator/planted.cu)
+list(TRANSFORM includes REPLACE "(.+)" "#include \"\\1\"\n")
+string(JOIN "" includes ${includes})
+file(CONFIGURE OUTPUT kernels.cpp CONTENT "${includes}")
+add_library(recfuse_emulator OBJECT emulator/memory.cpp emulator/threads.cpp "${CMAKE_CURRENT_BINARY_DIR}/kernels.cpp")
+target_link_libraries(recfuse_emulator PRIVATE recfuse_options)
+target_compile_options(recfuse_emulator PRIVATE -Og -fno-strict-aliasing)
+
 # The op tests reach into the kernels, and so link their objects instead of the library.
 add_executable(op_tests)
-target_link_libraries(op_tests PRIVATE recfuse_op_cases recfuse_wide ${RECFUSE_OP_OBJECTS})
+target_link_libraries(op_tests PRIVATE recfuse_op_cases recfuse_wide recfuse_emulator ${RECFUSE_OP_OBJECTS})
 add_executable(runtime_tests)
 target_link_libraries(runtime_tests PRIVATE recfuse_runtime_cases rewrite)
 foreach(suite op runtime)

@@ -1,8 +1,6 @@
 // fb::clip_ranges, fb::gather_ranges, a cast of the lengths and their scan, as one op.
-#include <ATen/ops/empty.h>
-
 #include "ops/core/op_family.h"
-#include "ops/cuda/grid.h"
+#include "ops/jagged/device_gather.h"
 #include "ops/jagged/jagged_plan.h"
 #include "ops/jagged/ranges.h"
 #include "ops/offsets/offsets.h"
@@ -79,21 +77,22 @@ class RangesKernel final : public FusedKernel {
       return false;
     }
     const at::Tensor& lengths = outputs.make(1, {ranges.size(0)}, lengthsType, device);
-    if (const cuda::Grid* grid = cuda::gridFor(device)) {
-      gatherOnGrid(*grid, data.contiguous(), ranges.contiguous(), maxLength, lengths, outputs);
+    std::optional<ScanSpec> spec = plan_.offsets;
+    if (spec) spec->castBefore = spec->castBefore.value_or(ranges.scalar_type());
+    const auto scan = spec ? prepareScan(*spec, lengths, device, outputs, 2) : std::nullopt;
+    if (cuda::hasGrid(device)) {
+      gatherOnGrid(data.contiguous(), ranges.contiguous(), maxLength, lengths, scan, outputs);
     } else {
       gatherOnCpu(data.contiguous(), ranges.contiguous(), maxLength, lengths, outputs);
+      if (scan) runScans(*scan, device);
     }
-    if (plan_.offsets) {
-      ScanSpec scan = *plan_.offsets;
-      scan.castBefore = scan.castBefore.value_or(ranges.scalar_type());
-      scanInto(scan, lengths, outputs, 2);
-    }
+    if (spec && !scan) outputs.adopt(2, scanReference(*spec, lengths));
     return true;
   }
 
   std::vector<at::Tensor> runReference(const Arguments& arguments) const override {
     at::Tensor ranges = arguments[1].toTensor();
+    cuda::requireNoCapture(ranges.device(), kReadsSize);
     if (!arguments[2].isNone()) ranges = clipRangesReference(ranges, arguments[2].toInt());
     const auto [values, lengths] = gatherRangesReference(arguments[0].toTensor(), ranges);
     std::vector<at::Tensor> results{values, castIfAsked(lengths, plan_.lengthsCast)};
@@ -125,30 +124,33 @@ class RangesKernel final : public FusedKernel {
     });
   }
 
-  static void gatherOnGrid(const cuda::Grid& grid, const at::Tensor& data, const at::Tensor& ranges,
-                           int64_t maxLength, const at::Tensor& lengths, Outputs& outputs) {
-    const at::Tensor clipped = ranges.select(2, 1).to(c10::kLong).clamp_max(maxLength).contiguous();
-    const at::Tensor starts = ranges.select(2, 0).to(c10::kLong).masked_fill(clipped.eq(0), 0);
-    const at::Tensor ends = flatOffsets(clipped);
-    // The size must come back to the host anyway, and a bad range comes with it as -1.
-    const at::Tensor outside =
-        starts.minimum(clipped).lt(0).logical_or(clipped.gt(starts.neg().add(data.numel())));
-    const auto total = ends[-1].masked_fill(outside.any(), -1).item<int64_t>();
+  static void gatherOnGrid(const at::Tensor& data, const at::Tensor& ranges, int64_t maxLength,
+                           const at::Tensor& lengths, const std::optional<ScanJob>& scan,
+                           Outputs& outputs) {
+    const c10::Device device = data.device();
+    const DeviceStarts starts(ranges.numel() / 2, device);
+    const cuda::SumRanges sum{integersOf(ranges), maxLength, data.numel(), starts.view()};
+    cuda::launch(device, cuda::sumRangesKernel, sum, sum.output.chunks.count);
+    const int64_t total = starts.readTotal(kReadsSize);
+    // Some range is bad, and this names it.
     if (total < 0) gatherRangesReference(data, clipRangesReference(ranges, maxLength));
-    lengths.copy_(clipped.sum(1));
-    const at::Tensor& values = outputs.make(0, {total}, data.scalar_type(), data.device());
-    grid.launch(data.device(),
-                cuda::GatherKernel{.streams = {{bytesOf(data), bytesOf(values),
-                                                static_cast<int32_t>(data.element_size())}},
-                                   .inputStarts = integersOf(ranges),
-                                   .outputStarts = integersOf(ends),
-                                   .inputStep = 2,
-                                   .outputStep = 1,
-                                   .inputSegments = clipped.numel(),
-                                   .outputSegments = clipped.numel(),
-                                   .inputSize = data.numel(),
-                                   .outputSize = total});
+    cuda::GatherValues gather{
+        .output = sum.output,
+        .step = 1,
+        .segments = sum.output.items,
+        .outputSize = total,
+        .ranges = sum.ranges,
+        .itemsPerLength = ranges.size(1),
+        .lengthCount = lengths.numel(),
+        .lengths = integersOf(lengths),
+        .offsets = scan.value_or(ScanJob{}),
+        .to = {bytesOf(outputs.make(0, {total}, data.scalar_type(), device))},
+        .from = {
+            {1, static_cast<int32_t>(data.element_size()), {0, data.numel()}, {bytesOf(data)}}}};
+    launchGather(gather, device);
   }
+
+  static constexpr const char* kReadsSize = "gather_ranges reads the size of its result back";
 
   RangesPlan plan_;
 };

@@ -1,59 +1,79 @@
+// What the two launches of a jagged gather take. Segment s of the output is `step` items from
+// s * step on, and holds as many values as their lengths sum to.
 #pragma once
 
-#include "ops/cuda/threads.h"
+#include "ops/offsets/scan_cuda.h"
 
 namespace recfuse::cuda {
 
-// Builds segment i of the outputs from segment order[i] of the inputs, a thread for each element.
-// Segment s starts at starts[s * step]. Elements past the last segment become zero.
-struct GatherKernel {
-  struct Stream {
-    const char* from;
-    char* to;
-    int32_t elementSize;
-  };
+// Tensors that are read as if they lay end to end.
+struct Parts {
+  static constexpr int kCapacity = 256;
 
-  Stream streams[2];      // the second has no size if unused
-  const int32_t* order;   // null for the identity
-  Integers inputStarts;   // no data if each segment is inputStep long
-  Integers outputStarts;  // likewise; has an entry for the end
-  int64_t inputStep;
-  int64_t outputStep;
-  int64_t inputSegments;
-  int64_t outputSegments;
-  int64_t inputSize;
-  int64_t outputSize;
-
-  RECFUSE_EVERYWHERE int64_t workItems() const { return outputSize; }
-
-  RECFUSE_EVERYWHERE static int64_t startOf(Integers starts, int64_t step, int64_t segment) {
-    return starts.data == nullptr ? segment * step : integerAt(starts, segment * step);
-  }
-
-  template <class Memory>
-  RECFUSE_EVERYWHERE void run(int64_t item) const {
-    const auto outputStart = [&](int64_t i) { return startOf(outputStarts, outputStep, i); };
-    const int64_t total = outputStart(outputSegments);
-    if (total < 0 || total > outputSize) return Memory::fail("the lengths sum to", total);
-    const uint64_t zero = 0;
-    int64_t position = -1;
-    if (item < total) {
-      const int64_t segment = findSegment(outputSegments, item, outputStart);
-      const int64_t source = order == nullptr ? segment : order[segment];
-      if (source < 0 || source >= inputSegments) return Memory::fail("the order names key", source);
-      position = startOf(inputStarts, inputStep, source) + (item - outputStart(segment));
-      if (position < 0 || position >= inputSize) {
-        return Memory::fail("the lengths reach value", position);
-      }
-    }
-    RECFUSE_UNROLL
-    for (const Stream& stream : streams) {
-      if (stream.elementSize == 0) continue;
-      const char* from = position < 0 ? reinterpret_cast<const char*>(&zero)
-                                      : stream.from + position * stream.elementSize;
-      copyElement<Memory>(stream.to + item * stream.elementSize, from, stream.elementSize);
-    }
-  }
+  int32_t count;
+  int32_t elementSize;
+  int64_t starts[kCapacity + 1];
+  char* data[kCapacity];
 };
+
+// Where each of `items` lengths starts, with an entry for the end. The first launch finds that
+// within each chunk, and each block of the second adds up the chunks before.
+struct Starts {
+  int64_t items;
+  Chunks chunks;
+  int64_t* inChunk;
+  int64_t* chunkSums;  // -1 for a chunk with a bad length
+};
+
+// Output segment s is input segment order[s].
+struct KeyOrder {
+  const int32_t* keys;
+  int64_t stride;
+  int64_t inputKeys;
+};
+
+// Sums the lengths as they are and as they will be, and writes the latter.
+struct PermuteLengths {
+  KeyOrder order;
+  int64_t step;
+  Starts input;
+  Starts output;
+  Integers permuted;
+  Parts lengths;
+};
+
+// Sums the lengths of (start, length) pairs.
+struct SumRanges {
+  Integers ranges;
+  int64_t maxLength;
+  int64_t dataSize;
+  Starts output;
+};
+
+// Values past the last segment become zero.
+struct GatherValues {
+  static constexpr int kPerThread = 8;
+
+  Starts output;
+  int64_t step;
+  int64_t segments;
+  int64_t outputSize;
+  // Where the segments come from: the ranges, if they have data, or else the order and the input.
+  Integers ranges;
+  KeyOrder order;
+  Starts input;
+  // Each of the op's lengths is the sum of so many items. These two may have no data.
+  int64_t itemsPerLength;
+  int64_t lengthCount;
+  Integers lengths;
+  ScanJob offsets;
+  // Values, and weights if they have parts.
+  char* to[2];
+  Parts from[2];
+};
+
+inline Kernel<PermuteLengths> permuteLengthsKernel;
+inline Kernel<SumRanges> sumRangesKernel;
+inline Kernel<GatherValues> gatherValuesKernel;
 
 }  // namespace recfuse::cuda

@@ -17,13 +17,15 @@ inline at::Tensor join(TensorSpan parts) {
 // The elements of join(parts), read from the parts where they lie if that is possible.
 class JoinedTensor {
  public:
-  explicit JoinedTensor(const at::Tensor& contiguous)
-      : model_(contiguous),
-        pieces_{{0, contiguous.numel(), bytesOf(contiguous)}},
-        size_(contiguous.numel()) {}
+  struct Piece {
+    int64_t begin;
+    int64_t end;
+    char* data;
+  };
 
-  JoinedTensor(TensorSpan parts, bool inOnePiece) {
+  JoinedTensor(TensorSpan parts, size_t maxPieces) {
     const at::Tensor& first = parts[0];
+    bool inOnePiece = parts.size() > maxPieces;
     for (size_t i = 0; i < parts.size() && !inOnePiece; ++i) {
       inOnePiece = !isPlain(parts[i], first.device()) || parts[i].dim() != 1 ||
                    parts[i].dtype() != first.dtype() || !parts[i].is_contiguous();
@@ -36,8 +38,9 @@ class JoinedTensor {
     }
   }
 
-  // Has the dtype and the device. If asked for one piece, it is that piece.
+  // Has the dtype and the device. If it is not 1-D, or there is one piece, it is the whole.
   const at::Tensor& model() const { return model_; }
+  c10::ArrayRef<Piece> pieces() const { return pieces_; }
   int64_t size() const { return size_; }
 
   // The range must lie inside.
@@ -55,12 +58,6 @@ class JoinedTensor {
   }
 
  private:
-  struct Piece {
-    int64_t begin;
-    int64_t end;
-    const char* data;
-  };
-
   at::Tensor model_;
   c10::SmallVector<Piece, 1> pieces_;
   int64_t size_ = 0;

@@ -3,9 +3,8 @@
 
 #include "ops/core/op_family.h"
 #include "ops/cpu/parallel.h"
-#include "ops/cuda/grid.h"
+#include "ops/jagged/device_gather.h"
 #include "ops/jagged/jagged_plan.h"
-#include "ops/jagged/joined_tensor.h"
 #include "ops/offsets/offsets.h"
 
 namespace recfuse {
@@ -65,21 +64,24 @@ class JaggedKernel final : public FusedKernel {
   bool runFast(const Arguments& arguments, Outputs& outputs) const override {
     JaggedCall call = callOf(arguments);
     const c10::Device device = call.order.device();
-    const cuda::Grid* grid = isPlain(call.order, device) ? cuda::gridFor(device) : nullptr;
-    const JoinedTensor values(call.values, grid != nullptr);
+    const bool onGrid = isPlain(call.order, device) && cuda::hasGrid(device);
+    const size_t maxPieces = onGrid ? cuda::Parts::kCapacity : SIZE_MAX;
+    const JoinedTensor values(call.values, maxPieces);
     std::optional<JoinedTensor> weights;
-    if (plan_.weighted) weights.emplace(call.weights, grid != nullptr);
-    const at::Tensor lengths = join(call.lengths).contiguous();
-    check(call, lengths, values.model(), weights ? &weights->model() : nullptr);
+    if (plan_.weighted) weights.emplace(call.weights, maxPieces);
+    const JoinedTensor lengths(call.lengths, onGrid ? maxPieces : 1);
+    check(call, lengths.model(), values.model(), weights ? &weights->model() : nullptr);
     if (!isPlain(call.order, device) || !isPlain(values.model(), device) ||
         (weights && !isPlain(weights->model(), device))) {
       return false;
     }
     if (plan_.sizeIsInputSize) call.size = values.size();
     const JoinedTensor* streams[] = {&values, weights ? &*weights : nullptr};
-    const at::Tensor permuted = grid != nullptr ? runOnGrid(*grid, call, lengths, streams, outputs)
-                                                : runOnCpu(call, lengths, streams, outputs);
-    if (plan_.offsets) scanInto(*plan_.offsets, permuted, outputs, outputCount() - 1);
+    if (onGrid) {
+      runOnGrid(call, lengths, streams, outputs);
+    } else {
+      runOnCpu(call, lengths, streams, outputs);
+    }
     return true;
   }
 
@@ -165,15 +167,16 @@ class JaggedKernel final : public FusedKernel {
     int64_t size;
   };
 
-  Batch batchOf(const at::Tensor& lengths) const {
+  Batch batchOf(const JoinedTensor& lengths) const {
     if (plan_.layout == JaggedLayout::Rows) {
-      TORCH_CHECK(lengths.dim() == 2, kJaggedOp, "the lengths must be 2-D, not ", lengths.sizes());
-      return {lengths.size(0), lengths.size(1)};
+      const c10::IntArrayRef sizes = lengths.model().sizes();
+      TORCH_CHECK(sizes.size() == 2, kJaggedOp, "the lengths must be 2-D, not ", sizes);
+      return {sizes[0], sizes[1]};
     }
-    if (plan_.layout != JaggedLayout::Keyed) return {lengths.numel(), 1};
-    TORCH_CHECK(lengths.numel() % plan_.keys == 0, kJaggedOp, lengths.numel(),
+    if (plan_.layout != JaggedLayout::Keyed) return {lengths.size(), 1};
+    TORCH_CHECK(lengths.size() % plan_.keys == 0, kJaggedOp, lengths.size(),
                 " lengths do not divide among ", plan_.keys, " keys");
-    return {plan_.keys, lengths.numel() / plan_.keys};
+    return {plan_.keys, lengths.size() / plan_.keys};
   }
 
   c10::DimVector lengthsShape(const JaggedCall& call, Batch batch) const {
@@ -188,8 +191,8 @@ class JaggedKernel final : public FusedKernel {
     return hint.value_or(total);
   }
 
-  at::Tensor runOnCpu(const JaggedCall& call, const at::Tensor& lengths, const Streams& streams,
-                      Outputs& outputs) const {
+  void runOnCpu(const JaggedCall& call, const JoinedTensor& lengths, const Streams& streams,
+                Outputs& outputs) const {
     const at::Tensor orderTensor = call.order.contiguous();
     const c10::ArrayRef order(orderTensor.const_data_ptr<int32_t>(),
                               static_cast<size_t>(orderTensor.numel()));
@@ -197,7 +200,7 @@ class JaggedKernel final : public FusedKernel {
     Starts keyStarts(static_cast<size_t>(batch.keys) + 1);
     for (int64_t key = 1; key <= batch.keys; ++key) keyStarts[key] = key * batch.size;
     Starts valueStarts(keyStarts.size());
-    const Integers items = integersOf(lengths);
+    const Integers items = integersOf(lengths.model());
     for (size_t key = 0; key + 1 < keyStarts.size(); ++key) {
       const int64_t sum = sumLengths(advance(items, keyStarts[key]), batch.size);
       TORCH_CHECK(sum >= 0, kJaggedOp, "key ", key, " has a negative or absurd length");
@@ -208,51 +211,54 @@ class JaggedKernel final : public FusedKernel {
     const int64_t size = resultSize(call.size, newValueStarts.back());
 
     const at::Tensor& permuted =
-        outputs.make(0, lengthsShape(call, batch), lengths.scalar_type(), c10::kCPU);
-    copyKeys(JoinedTensor(lengths), keyStarts, order, newKeyStarts, permuted);
+        outputs.make(0, lengthsShape(call, batch), lengths.model().scalar_type(), c10::kCPU);
+    copyKeys(lengths, keyStarts, order, newKeyStarts, permuted);
     for (size_t i = 0; i < 2 && streams[i] != nullptr; ++i) {
       const c10::ScalarType dtype = streams[i]->model().scalar_type();
       copyKeys(*streams[i], valueStarts, order, newValueStarts,
                outputs.make(i + 1, {size}, dtype, c10::kCPU));
     }
-    return permuted;
+    if (plan_.offsets) scanInto(*plan_.offsets, permuted, outputs, outputCount() - 1);
   }
 
-  at::Tensor runOnGrid(const cuda::Grid& grid, const JaggedCall& call, const at::Tensor& lengths,
-                       const Streams& streams, Outputs& outputs) const {
-    const c10::Device device = lengths.device();
-    const at::Tensor order = call.order.contiguous();
-    const auto streamOf = [](const at::Tensor& from, const at::Tensor& to) {
-      return cuda::GatherKernel::Stream{bytesOf(from), bytesOf(to),
-                                        static_cast<int32_t>(to.element_size())};
-    };
+  void runOnGrid(const JaggedCall& call, const JoinedTensor& lengths, const Streams& streams,
+                 Outputs& outputs) const {
+    const c10::Device device = call.order.device();
+    const at::Tensor keys = call.order.flatten();
     const Batch batch = batchOf(lengths);
-    cuda::GatherKernel kernel{.order = order.const_data_ptr<int32_t>(),
-                              .inputStep = batch.size,
-                              .outputStep = batch.size,
-                              .inputSegments = batch.keys,
-                              .outputSegments = order.numel(),
-                              .inputSize = lengths.numel()};
     const at::Tensor& permuted =
-        outputs.make(0, lengthsShape(call, batch), lengths.scalar_type(), device);
-    kernel.streams[0] = streamOf(lengths, permuted);
-    kernel.outputSize = permuted.numel();
-    grid.launch(device, kernel);
+        outputs.make(0, lengthsShape(call, batch), lengths.model().scalar_type(), device);
+    const DeviceStarts starts(lengths.size(), device);
+    const DeviceStarts newStarts(permuted.numel(), device);
+    cuda::PermuteLengths permute{{keys.const_data_ptr<int32_t>(), keys.stride(0), batch.keys},
+                                 batch.size,
+                                 starts.view(),
+                                 newStarts.view(),
+                                 integersOf(permuted)};
+    describeParts(lengths, permute.lengths);
+    cuda::launch(device, cuda::permuteLengthsKernel, permute,
+                 permute.input.chunks.count + permute.output.chunks.count);
 
-    const at::Tensor starts = flatOffsets(lengths);
-    const at::Tensor newStarts = flatOffsets(permuted);
-    kernel.inputStarts = integersOf(starts);
-    kernel.outputStarts = integersOf(newStarts);
-    kernel.inputSize = std::min(streams[0]->size(), streams[plan_.weighted ? 1 : 0]->size());
-    kernel.outputSize =
-        call.size ? resultSize(call.size, 0) : resultSize({}, newStarts[-1].item<int64_t>());
+    const char* why = "with no size hint, permute_jagged reads the size of its result back";
+    cuda::GatherValues gather{
+        .output = permute.output,
+        .step = batch.size,
+        .segments = keys.numel(),
+        .outputSize = resultSize(call.size, call.size ? 0 : newStarts.readTotal(why)),
+        .order = permute.order,
+        .input = permute.input,
+        .itemsPerLength = 1};
     for (size_t i = 0; i < 2 && streams[i] != nullptr; ++i) {
-      const at::Tensor& from = streams[i]->model();
-      kernel.streams[i] =
-          streamOf(from, outputs.make(i + 1, {kernel.outputSize}, from.scalar_type(), device));
+      const c10::ScalarType dtype = streams[i]->model().scalar_type();
+      gather.to[i] = bytesOf(outputs.make(i + 1, {gather.outputSize}, dtype, device));
+      describeParts(*streams[i], gather.from[i]);
     }
-    grid.launch(device, kernel);
-    return permuted;
+    const size_t last = outputCount() - 1;
+    const auto scan =
+        plan_.offsets ? prepareScan(*plan_.offsets, permuted, device, outputs, last) : std::nullopt;
+    if (scan) gather.offsets = *scan;
+    launchGather(gather, device);
+    if (plan_.offsets && !scan) outputs.adopt(last, scanReference(*plan_.offsets, permuted));
   }
 
   JaggedPlan plan_;

@@ -42,7 +42,7 @@ bool BagReader::readOffsets(Key key, const at::Tensor& offsets) {
   const bool hasLast = key.boundsKind == Bounds::Offsets;
   key.boundsKind = Bounds::Starts;
   keys_.push_back(key);
-  if (grid_ != nullptr) return true;
+  if (onGrid_) return true;
   const int64_t count = offsets.numel();
   return count > 0 && withTyped(key.bounds, [&](const auto* items) {
            const int64_t last = items[count - 1];
@@ -61,19 +61,20 @@ bool BagReader::readLengths(const BagSource& source, Key key, const at::Tensor& 
   if (packed &&
       (scan.rules == ScanRules::Fb || lengths.size(0) != static_cast<int64_t>(source.packedKeys)))
     return false;
-  if (grid_ != nullptr && sizes == nullptr) {
+  if (onGrid_ && sizes == nullptr) {
+    if (lengths.numel() > INT32_MAX || (lengths.numel() == 0 && key.idCount > 0)) return false;
     readLengthsOnGrid(source, key, lengths);
     return true;
   }
   int64_t boundsPerKey = key.bags;
-  if (grid_ != nullptr) {
+  if (onGrid_) {
     key.bounds = scanLater(lengths, lengths.size(0), key.bags);
     key.boundsKind = Bounds::Starts;
     ++boundsPerKey;
   }
   int64_t idsLeft = key.idCount;
   for (size_t i = 0; i < std::max<size_t>(source.packedKeys, 1); ++i) {
-    key.idCount = grid_ != nullptr ? sizes[i] : sumLengths(key.bounds, key.bags);
+    key.idCount = onGrid_ ? sizes[i] : sumLengths(key.bounds, key.bags);
     if (key.idCount < 0 || key.idCount > idsLeft || (sizes != nullptr && key.idCount != sizes[i]))
       return false;
     keys_.push_back(key);
@@ -96,20 +97,14 @@ Integers BagReader::scanLater(const at::Tensor& lengths, int64_t rows, int64_t c
 void BagReader::readLengthsOnGrid(const BagSource& source, Key key, const at::Tensor& lengths) {
   key.bounds = scanLater(lengths, 1, lengths.numel());
   key.boundsKind = source.packedKeys > 0 ? Bounds::Offsets : Bounds::Starts;
-  if (source.packedKeys > 0) expectedTotals_.emplace_back(offsets_.back(), key.idCount);
+  if (source.packedKeys > 0) key.totalAt = static_cast<int32_t>(lengths.numel());
   for (size_t i = 0; i < std::max<size_t>(source.packedKeys, 1); ++i) {
     keys_.push_back(key);
     key.bounds = advance(key.bounds, key.bags);
+    key.totalAt -= static_cast<int32_t>(key.bags);
   }
 }
 
-bool BagReader::finish() {
-  runScans(scans_, device_);
-  if (expectedTotals_.empty() || grid_->isCapturing(device_)) return true;
-  // The unfused model reads these back too, and raises an error that a server survives.
-  return std::ranges::all_of(expectedTotals_, [](const std::pair<at::Tensor, int64_t>& expected) {
-    return expected.first[-1].item<int64_t>() == expected.second;
-  });
-}
+void BagReader::scanLengths() const { runScans(scans_, device_); }
 
 }  // namespace recfuse

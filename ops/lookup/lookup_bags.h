@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ops/core/tensors.h"
-#include "ops/cuda/grid.h"
 #include "ops/lookup/lookup_plan.h"
 
 namespace recfuse {
@@ -23,18 +22,20 @@ class BagReader {
     int64_t idStep;
     int64_t idCount;
     int64_t bags;
+    // On a GPU, packed keys share all the ids. This entry of the key's bounds must be their number.
+    int32_t totalAt;
   };
 
-  BagReader(c10::Device device, const cuda::Grid* grid, size_t expectedKeys)
-      : device_(device), grid_(grid) {
+  BagReader(c10::Device device, bool onGrid, size_t expectedKeys)
+      : device_(device), onGrid_(onGrid) {
     keys_.reserve(expectedKeys);
   }
 
   // Appends the source's keys. False unless they are regular: plain integers, and on the CPU also
   // bounds that start at 0, never go back, and end with the ids.
   bool read(const BagSource& source, TensorSpan inputs);
-  // On a grid, makes offsets of all the lengths. False if packed lengths do not sum to their ids.
-  bool finish();
+  // On a GPU, makes offsets of all the lengths.
+  void scanLengths() const;
 
   const Key& key(size_t i) const { return keys_[i]; }
 
@@ -42,16 +43,15 @@ class BagReader {
   bool readOffsets(Key key, const at::Tensor& offsets);
   bool readLengths(const BagSource& source, Key key, const at::Tensor& lengths,
                    const int64_t* sizes);
-  // Where finish() will put the offsets of each row.
+  // Where scanLengths() will put the offsets of each row.
   Integers scanLater(const at::Tensor& lengths, int64_t rows, int64_t count);
   void readLengthsOnGrid(const BagSource& source, Key key, const at::Tensor& lengths);
 
   c10::Device device_;
-  const cuda::Grid* grid_;
+  bool onGrid_;
   std::vector<Key> keys_;
   std::vector<ScanJob> scans_;
   std::vector<at::Tensor> offsets_;
-  std::vector<std::pair<at::Tensor, int64_t>> expectedTotals_;
 };
 
 }  // namespace recfuse

@@ -4,24 +4,12 @@
 #include "ops/core/op_family.h"
 #include "ops/cpu/parallel.h"
 #include "ops/lookup/lookup_bags.h"
+#include "ops/lookup/lookup_launch.h"
 #include "ops/lookup/lookup_reference.h"
 #include "ops/regroup/regroup.h"
 
 namespace recfuse {
 namespace {
-
-void launchPools(const cuda::Grid& grid, const std::vector<PoolJob>& jobs, c10::Device device) {
-  cuda::PoolKernel kernel{};
-  for (const PoolJob& job : jobs) {
-    if (kernel.jobCount == cuda::PoolKernel::kMaxJobs) {
-      grid.launch(device, kernel);
-      kernel.jobCount = 0;
-    }
-    kernel.firstItems[kernel.jobCount + 1] = kernel.workItems() + job.bags * job.width;
-    kernel.jobs[kernel.jobCount++] = job;
-  }
-  grid.launch(device, kernel);
-}
 
 bool idsAreInTable(const PoolJob& job) {
   return withTyped(job.ids, [&](const auto* ids) {
@@ -83,8 +71,8 @@ class LookupKernel final : public FusedKernel {
     if (inputs.size() < bagInputs_ || inputs.size() - bagInputs_ != denseInputs_) return false;
     const c10::Device device = inputs[0].device();
     if (!isPlain(inputs[0], device)) return false;
-    const cuda::Grid* grid = cuda::gridFor(device);
-    BagReader bags(device, grid, plan_.features.size());
+    const bool onGrid = cuda::hasGrid(device);
+    BagReader bags(device, onGrid, plan_.features.size());
     for (const BagSource& source : plan_.bags) {
       if (!bags.read(source, inputs)) return false;
       inputs = inputs.from(source.inputCount());
@@ -101,18 +89,24 @@ class LookupKernel final : public FusedKernel {
         return false;
       }
     }
-    if (!survey.addInputs(inputs) || !bags.finish()) return false;
+    if (!survey.addInputs(inputs)) return false;
     const std::optional<Matrices> results = survey.makeOutputs(widths_, outputs);
     if (!results) return false;
     if (survey.rows() == 0) return true;
     copier_.copy(survey.inputs(), *results, survey.rows(), device);
     std::vector<PoolJob> jobs = jobsFor(tables, bags, *results);
-    if (grid == nullptr) return poolOnCpu(std::move(jobs));
-    launchPools(*grid, jobs, device);
+    if (!onGrid) return poolOnCpu(std::move(jobs));
+    bags.scanLengths();
+    LookupLaunch launch;
+    for (const PoolJob& job : jobs)
+      launch.add(job).totalAt = keyOf(plan_.features[job.feature], bags).totalAt;
+    launch.run(device);
     return true;
   }
 
   std::vector<at::Tensor> runReference(const Arguments& arguments) const override {
+    if (const TensorSpan inputs(arguments[1]); !inputs.empty())
+      cuda::requireNoCapture(inputs[0].device(), "pooled_lookup checks such arguments on the host");
     return runUnfused(arguments, true);
   }
 

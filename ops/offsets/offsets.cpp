@@ -5,43 +5,25 @@
 #include "ops/core/op_family.h"
 #include "ops/cpu/parallel.h"
 #include "ops/cuda/grid.h"
+#include "ops/offsets/scan_cuda.h"
 
 namespace recfuse {
 namespace {
 
-std::optional<ScanJob> prepareScan(const ScanSpec& spec, const at::Tensor& lengths,
-                                   c10::Device device, Outputs& outputs, size_t slot) {
-  const c10::ScalarType sumType = spec.castBefore.value_or(lengths.scalar_type());
-  const c10::ScalarType resultType = spec.castAfter.value_or(sumType);
-  if (!isPlain(lengths, device) || !lengths.is_contiguous() || !rankFits(spec, lengths.dim()) ||
-      !isIndexType(lengths.scalar_type()) || !isIndexType(sumType) || !isIndexType(resultType)) {
-    return std::nullopt;
-  }
-  c10::DimVector sizes(lengths.sizes());
-  const bool byRows = spec.kind == ScanKind::Complete && sizes.size() == 2;
-  const int64_t rows = byRows ? sizes[0] : 1;
-  const int64_t length = byRows ? sizes[1] : lengths.numel();
-  if (spec.kind == ScanKind::Complete) ++sizes.back();
-  const at::Tensor& result = outputs.make(slot, sizes, resultType, device);
-  return ScanJob{integersOf(lengths), integersOf(result),   rows, length,
-                 spec.kind,           sumType == c10::kLong};
-}
-
-void launchScans(const cuda::Grid& grid, c10::ArrayRef<ScanJob> jobs, c10::Device device) {
-  cuda::ScanKernel kernel{};
+void launchScans(c10::ArrayRef<ScanJob> jobs, c10::Device device) {
+  std::vector<cuda::ScanTask> tasks;
+  std::vector<cuda::ScanTask> longTasks;
+  std::vector<at::Tensor> chunkSums;
   for (const ScanJob& job : jobs) {
-    if (job.rows == 1 && job.length > cuda::ScanKernel::kMaxBlockLength) {
-      grid.launch(device, cuda::ScanRow{job, 0});
-      continue;
-    }
-    if (kernel.jobCount == cuda::ScanKernel::kMaxJobs) {
-      grid.launch(device, kernel);
-      kernel.jobCount = 0;
-    }
-    kernel.firstRows[kernel.jobCount + 1] = kernel.rowCount() + job.rows;
-    kernel.jobs[kernel.jobCount++] = job;
+    const int64_t outputLength = job.length + (job.kind == ScanKind::Complete ? 1 : 0);
+    cuda::ScanTask& task = tasks.emplace_back(job, cuda::Chunks::of(outputLength), nullptr);
+    if (task.chunks.count == 1) continue;
+    chunkSums.push_back(at::empty({task.blocks()}, at::dtype(c10::kLong).device(device)));
+    task.chunkSums = reinterpret_cast<uint64_t*>(bytesOf(chunkSums.back()));
+    longTasks.push_back(task);
   }
-  grid.launch(device, kernel);
+  cuda::launchJobs<cuda::ScanTask>(device, cuda::sumChunksKernel, longTasks);
+  cuda::launchJobs<cuda::ScanTask>(device, cuda::scanChunksKernel, tasks);
 }
 
 class OffsetsKernel final : public FusedKernel {
@@ -84,9 +66,27 @@ class OffsetsKernel final : public FusedKernel {
 
 }  // namespace
 
+std::optional<ScanJob> prepareScan(const ScanSpec& spec, const at::Tensor& lengths,
+                                   c10::Device device, Outputs& outputs, size_t slot) {
+  const c10::ScalarType sumType = spec.castBefore.value_or(lengths.scalar_type());
+  const c10::ScalarType resultType = spec.castAfter.value_or(sumType);
+  if (!isPlain(lengths, device) || !lengths.is_contiguous() || !rankFits(spec, lengths.dim()) ||
+      !isIndexType(lengths.scalar_type()) || !isIndexType(sumType) || !isIndexType(resultType)) {
+    return std::nullopt;
+  }
+  c10::DimVector sizes(lengths.sizes());
+  const bool byRows = spec.kind == ScanKind::Complete && sizes.size() == 2;
+  const int64_t rows = byRows ? sizes[0] : 1;
+  const int64_t length = byRows ? sizes[1] : lengths.numel();
+  if (spec.kind == ScanKind::Complete) ++sizes.back();
+  const at::Tensor& result = outputs.make(slot, sizes, resultType, device);
+  return ScanJob{integersOf(lengths), integersOf(result),   rows, length,
+                 spec.kind,           sumType == c10::kLong};
+}
+
 void runScans(c10::ArrayRef<ScanJob> jobs, c10::Device device) {
   if (jobs.empty()) return;
-  if (const cuda::Grid* grid = cuda::gridFor(device)) return launchScans(*grid, jobs, device);
+  if (cuda::hasGrid(device)) return launchScans(jobs, device);
   for (const ScanJob& job : jobs) {
     cpu::parallelOver(job.rows, job.rows * job.length * 8, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) scanRow(job, row);
@@ -100,14 +100,6 @@ void scanInto(const ScanSpec& spec, const at::Tensor& lengths, Outputs& outputs,
   } else {
     outputs.adopt(slot, scanReference(spec, lengths));
   }
-}
-
-at::Tensor flatOffsets(const at::Tensor& lengths) {
-  at::Tensor offsets = at::empty({lengths.numel() + 1}, lengths.options().dtype(c10::kLong));
-  runScans(ScanJob{integersOf(lengths), integersOf(offsets), 1, lengths.numel(), ScanKind::Complete,
-                   true},
-           lengths.device());
-  return offsets;
 }
 
 const OpFamily kOffsets({.name = "offsets",

@@ -6,12 +6,13 @@
 
 namespace recfuse {
 
-// All in one launch on a GPU, as far as they fit.
+// Makes the output, and returns the job that fills it. Empty where only the reference will do.
+std::optional<ScanJob> prepareScan(const ScanSpec& spec, const at::Tensor& lengths,
+                                   c10::Device device, Outputs& outputs, size_t slot);
+
+// On a GPU, all in one launch, or two if some row is long.
 void runScans(c10::ArrayRef<ScanJob> jobs, c10::Device device);
 
 void scanInto(const ScanSpec& spec, const at::Tensor& lengths, Outputs& outputs, size_t slot);
-
-// The int64 offsets of all the elements of contiguous int32 or int64 `lengths`, with the total.
-at::Tensor flatOffsets(const at::Tensor& lengths);
 
 }  // namespace recfuse

@@ -22,14 +22,16 @@ class ColumnCopier {
 
  private:
   struct DeviceUnits;
-  std::shared_ptr<const DeviceUnits> upload(int32_t elementSize, c10::Device device) const;
+  void copyOnGrid(c10::ArrayRef<Matrix> inputs, c10::ArrayRef<Matrix> outputs, int64_t rows,
+                  c10::Device device) const;
+  std::shared_ptr<const DeviceUnits> upload(int32_t unitWidth, c10::Device device) const;
 
   std::vector<CopyRun> runs_;
   // The runs read a row in an order that the processor cannot predict, so the kernel prefetches
   // the next rows from left to right.
   std::vector<int32_t> aheadColumns_;
   int64_t columns_ = 0;
-  // By device and element size. Never full, so a captured CUDA graph can rely on its entries.
+  // By device and unit width.
   mutable ContentCache<DeviceUnits> uploaded_{4096};
 };
 

@@ -18,6 +18,7 @@ void sinkRepeats(Rewriter& rewriter);
 void fuseRows(Rewriter& rewriter);
 void fuseRemainingLookups(Rewriter& rewriter);
 void foldBatchNorm(Rewriter& rewriter);
+void groupLookups(Rewriter& rewriter);
 void groupOffsets(Rewriter& rewriter);
 void gatherDictReads(Rewriter& rewriter);
 void wrapMethodCalls(Rewriter& rewriter);

@@ -176,6 +176,7 @@ const RuleRows kFusedRules{
       .returns = noInput,
       .shape = shapeOfPooledLookup,
       .dtype = dtypeOfPooledLookup}},
+    {fusedNames("grouped_lookups"), {.traits = kAnyFirstInput, .returns = noInput}},
     {fusedNames("row_program"), {.traits = kAnyFirstInput, .returns = noInput}},
     {{"recfuse::regroup_by_keys", "recfuse::regroup_plan", "recfuse::row_cache",
       "recfuse::request_matches"},

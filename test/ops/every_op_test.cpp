@@ -4,6 +4,7 @@
 #include <random>
 
 #include "ops/jagged/jagged_plan.h"
+#include "ops/lookup/group_plan.h"
 #include "ops/lookup/lookup_plan.h"
 #include "ops/quantized/quantized_plan.h"
 #include "ops/request/request_probe.h"
@@ -115,6 +116,10 @@ std::map<std::string, Example> examples() {
       {Tensors{at::randn({3, 3}), at::randn({3, 3})},
        Tensors{ids, lengths, ints({3, 1}), at::randn({2, 2})},
        {}}};
+  all["grouped_lookups"] = {
+      encodePlan(LookupGroupPlan{
+          {{.castsIds = true}, {GroupedLookup::Kind::Max, 0, false, true, false, 2}}}),
+      {Tensors{at::randn({3, 3})}, Tensors{lengths.to(at::kFloat), ids, ints({0, 1, 4})}}};
   all["quantized_lookup"] = quantizedExample();
   all["row_program"] = rowsExample();
   return all;

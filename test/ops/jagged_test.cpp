@@ -1,4 +1,5 @@
 #include "ops/jagged/jagged_plan.h"
+#include "ops/offsets/scan_reference.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {
@@ -27,8 +28,9 @@ TEST_P(Jagged, DuplicatesDropsWeightsAndOffsets) {
   const JaggedPlan plan{JaggedLayout::Keyed, 6,     /*flatLengths=*/true,
                         /*weighted=*/true,   false, ScanSpec{.castAfter = at::kLong}};
   for (const auto dtype : {at::kInt, at::kLong, at::kBFloat16}) {
-    for (const int64_t batch : {0, 1, 17, 4000}) {
-      const at::Tensor lengths = at::randint(18, {6, batch}, at::kInt);
+    for (const int64_t batch : {0, 1, 17, isEmulated() ? 700 : 4000}) {
+      const at::Tensor lengths =
+          at::randint(batch > 17 && isEmulated() ? 3 : 18, {6, batch}, at::kInt);
       const at::Tensor values = at::randint(200, {lengths.sum().item<int64_t>()}).to(dtype);
       const at::Tensor weights = at::rand(values.sizes());
       const at::Tensor permuted = lengths.index_select(0, ints(order)).flatten();
@@ -38,6 +40,7 @@ TEST_P(Jagged, DuplicatesDropsWeightsAndOffsets) {
               {ints(order, at::kInt), lengths.unbind(), values.tensor_split(4), Tensors{weights}}),
           {permuted, splitAndCat(values, lengths, order), splitAndCat(weights, lengths, order),
            at::constant_pad_nd(permuted.cumsum(0), {1, 0})}));
+      expectLaunches(2, {"aten::to"});
     }
   }
 }
@@ -47,11 +50,24 @@ TEST_P(Jagged, SizeHintThatIsTooLargeIsFilledWithZeros) {
                               {ints({1, 0}, at::kInt), Tensors{ints({1, 2}).view({2, 1})},
                                Tensors{ints({7, 8, 9})}, Tensors{}, 5});
   EXPECT_TRUE(areSame({results[1]}, {ints({8, 9, 7, 0, 0})}));
+  expectLaunches(2);
+}
+
+TEST_P(Jagged, OffsetsOfEveryKindFollowRows) {
+  const at::Tensor lengths = at::randint(4, {3, 5}, at::kLong);
+  const at::Tensor values = at::arange(lengths.sum().item<int64_t>());
+  for (const auto kind : {ScanKind::Complete, ScanKind::Exclusive, ScanKind::Inclusive}) {
+    const ScanSpec scan{.kind = kind, .castBefore = at::kInt};
+    const Tensors results =
+        run("permute_jagged", JaggedPlan{.offsets = scan},
+            {ints({2, 1}, at::kInt), Tensors{lengths}, Tensors{values}, Tensors{}});
+    EXPECT_TRUE(areSame({results[2]}, {scanReference(scan, lengths.slice(0, 1).flip(0))}));
+  }
 }
 
 TEST_P(Jagged, BadLengthsAreErrors) {
   if (isGpu()) GTEST_SKIP() << "a device assert would end the other tests' context";
-  const auto permute = [](const std::vector<int64_t>& order, const std::vector<int64_t>& lengths,
+  const auto permute = [&](const std::vector<int64_t>& order, const std::vector<int64_t>& lengths,
                           const IValue& size) {
     run("permute_jagged", JaggedPlan{JaggedLayout::Segments},
         {ints(order, at::kInt), Tensors{ints(lengths)}, Tensors{at::arange(5)}, Tensors{}, size});
@@ -90,13 +106,15 @@ TEST_P(Jagged, EmptyRangeIsSkippedWhereverItStarts) {
 TEST_P(Jagged, RangesEqualTheUnfusedChain) {
   const RangesPlan plan{at::kLong, ScanSpec{ScanKind::Complete, ScanRules::Fb, at::kLong}};
   for (const auto dtype : {at::kByte, at::kHalf, at::kInt, at::kLong}) {
-    for (const int64_t rows : {0, 1, 300}) {
+    for (const int64_t rows : {0, 1, isEmulated() ? 700 : 300}) {
+      const int64_t most = isEmulated() ? 2 : 20;
       const at::Tensor data = at::randint(200, {60}).to(dtype);
       const at::Tensor ranges = at::randint(31, {rows, 3, 2}, at::kInt);
-      const auto [values, lengths] = sliceRanges(data, ranges, 20);
+      const auto [values, lengths] = sliceRanges(data, ranges, most);
       EXPECT_TRUE(
-          areSame(run("gather_ranges", plan, {data, ranges, 20}),
+          areSame(run("gather_ranges", plan, {data, ranges, most}),
                   {values, lengths.to(at::kLong), at::constant_pad_nd(lengths.cumsum(0), {1, 0})}));
+      expectLaunches(2, {"aten::to"});
     }
   }
 }

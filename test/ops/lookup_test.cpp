@@ -50,7 +50,7 @@ TEST_P(Lookup, PackedFeaturesEqualEmbeddingBag) {
           sideBySide({.packedKeys = widths.size(), .weighted = weighted}, tables, mean);
       const at::Tensor result = run("pooled_lookup", plan, {tables, inputs})[0].cpu();
       // The oracle is the CPU's, which rounds halves in another way than a GPU.
-      const bool exact = dtype == at::kFloat || !(isGpu() || isSimulated());
+      const bool exact = dtype == at::kFloat || !(isGpu() || isEmulated());
       EXPECT_TRUE(exact ? result.equal(at::cat(pooled, 1))
                         : result.allclose(at::cat(pooled, 1), 2e-2, 1e-3))
           << dtype << " variant " << variant;
@@ -102,17 +102,17 @@ TEST_P(Lookup, EveryKindOfBoundsBesideADenseInput) {
 }
 
 TEST_P(Lookup, MoreFeaturesThanALaunchHoldsOnSeveralThreads) {
-  const Tensors tables(70, at::randn({9, 8}));
-  const at::Tensor lengths = at::randint(3, {300}, at::kLong);
+  const Tensors tables(300, at::randn({9, 8}));
+  const at::Tensor lengths = at::randint(3, {isEmulated() ? 3 : 300}, at::kLong);
   const at::Tensor ids = at::randint(9, {lengths.sum().item<int64_t>()}, at::kLong);
   EXPECT_TRUE(
       areSame(run("pooled_lookup", sideBySide({}, tables, false), {tables, Tensors{ids, lengths}}),
-              {embeddingBag(tables[0], ids, lengths, false).tile({1, 70})}));
+              {embeddingBag(tables[0], ids, lengths, false).tile({1, 300})}));
 }
 
 TEST_P(Lookup, OneLargeFeatureIsSharedAmongThreads) {
   const Tensors tables{at::randn({50, 64})};
-  const at::Tensor lengths = at::randint(4, {2001}, at::kInt);
+  const at::Tensor lengths = at::randint(4, {isEmulated() ? 201 : 2001}, at::kInt);
   const at::Tensor offsets = at::constant_pad_nd(lengths.cumsum(0), {1, 0});
   const at::Tensor ids = at::randint(50, {lengths.sum().item<int64_t>()}, at::kLong);
   const at::Tensor weights = at::randn(ids.sizes());
@@ -130,6 +130,46 @@ TEST_P(Lookup, OneLargeFeatureIsSharedAmongThreads) {
                       {tables[0].index_select(0, strided)}));
 }
 
+TEST_P(Lookup, TwoHundredFeaturesTakeOneLaunchAfterTheirScan) {
+  const Tensors tables(200, at::randn({9, 16}));
+  const at::Tensor lengths = ints({2, 1}).tile({200, 1});
+  const at::Tensor ids = ints({4, 8, 0});
+  const auto lookUp = [&] {
+    return run("pooled_lookup", sideBySide({.packedKeys = 200}, tables, false),
+               {tables, Tensors{ids.tile({200}), lengths}});
+  };
+  if (grid) grid->capturing = true;
+  EXPECT_TRUE(areSame(lookUp(), {embeddingBag(tables[0], ids, lengths[0], false).tile({1, 200})}));
+  expectLaunches(2);
+}
+
+TEST_P(Lookup, CastsIntoRowsOfAnyStride) {
+  const at::Tensor ids = at::randint(9, {40}, at::kLong);
+  const at::Tensor lengths = ints({37, 0, 3});
+  for (const auto from : {at::kFloat, at::kHalf, at::kBFloat16}) {
+    // Small integers, whose sums no dtype rounds.
+    const Tensors tables{at::randint(5, {9, 1}).to(from), at::randint(5, {9, 264}).to(from)};
+    for (const auto to : {at::kFloat, at::kHalf, at::kBFloat16}) {
+      LookupPlan plan = sideBySide({}, tables, false);
+      plan.columns.cast = to;
+      const Tensors pooled = c10::fmap(tables, [&](const at::Tensor& table) {
+        return embeddingBag(table, ids, lengths, false);
+      });
+      EXPECT_TRUE(areSame(run("pooled_lookup", plan, {tables, Tensors{ids, lengths}}),
+                          {at::cat(pooled, 1).to(to)}));
+    }
+  }
+}
+
+TEST_P(Lookup, FirstOffsetIsIgnoredOnAGpuAsTorchDoes) {
+  if (!isGpu() && !isEmulated()) GTEST_SKIP() << "on the CPU, torch refuses it";
+  const Tensors tables{at::randn({9, 4})};
+  const at::Tensor ids = ints({4, 8, 0});
+  EXPECT_TRUE(areSame(run("pooled_lookup", sideBySide({.bounds = Bounds::Starts}, tables, false),
+                          {tables, Tensors{ids, ints({1, 2})}}),
+                      {embeddingBag(tables[0], ids, ints({2, 1}), false)}));
+}
+
 TEST_P(Lookup, BadRequestsAreErrors) {
   if (isGpu()) GTEST_SKIP() << "a device assert would end the other tests' context";
   const Tensors tables{at::randn({9, 4}), at::randn({5, 4})};
@@ -137,14 +177,14 @@ TEST_P(Lookup, BadRequestsAreErrors) {
     run("pooled_lookup", sideBySide({.packedKeys = 2}, tables, false),
         {tables, Tensors{ints(ids), ints(lengths).view({2, -1})}});
   };
-  EXPECT_ERROR(lookUp({8, 5}, {1, 1}),
-               isSimulated() ? "out of range in feature 1" : "feature 'f1'");
+  EXPECT_ERROR(lookUp({8, 5}, {1, 1}), isEmulated() ? "out of range in feature 1" : "feature 'f1'");
   EXPECT_ERROR(lookUp({-1, 0}, {1, 1}),
-               isSimulated() ? "out of range in feature 0" : "feature 'f0'");
-  EXPECT_ERROR(lookUp({1, 2}, {1, 1000}), "the lengths sum to 1001");
+               isEmulated() ? "out of range in feature 0" : "feature 'f0'");
+  EXPECT_ERROR(lookUp({1, 2}, {1, 1000}),
+               isEmulated() ? "the lengths do not sum" : "the lengths sum to 1001");
   EXPECT_ERROR(lookUp({1, 2}, {1000, -999, 1, 0}), "the lengths");
   EXPECT_ERROR(lookUp({1, 2, 3, 4}, {2, -1, 2, 1, 0, 0}),
-               isSimulated() ? "the lengths do not fit" : "a length is negative");
+               isEmulated() ? "the lengths do not fit" : "a length is negative");
 }
 
 }  // namespace

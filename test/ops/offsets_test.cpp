@@ -1,3 +1,4 @@
+#include "ops/offsets/scan_cuda.h"
 #include "ops/offsets/scan_plan.h"
 #include "test/ops/backends.h"
 
@@ -22,7 +23,7 @@ TEST_P(Offsets, OfNothing) {
 }
 
 TEST_P(Offsets, EveryKindAndCastWrapsAsTheChainDoes) {
-  for (const int64_t length : {0, 1, 7, 8, 33, 2048, 2049, 20'000}) {
+  for (const int64_t length : {0, 1, 7, 8, 33, 2047, 2048, 4100}) {
     OffsetsPlan plan;
     Tensors lengths;
     Tensors expected;
@@ -36,18 +37,30 @@ TEST_P(Offsets, EveryKindAndCastWrapsAsTheChainDoes) {
       }
     }
     EXPECT_TRUE(areSame(run("offsets", plan, {lengths}), expected)) << length;
-    EXPECT_LE(SimulatedGrid::launches(), length < 20'000 ? 1 : 24);
+    expectLaunches(length < 2048 ? 1 : 2);
   }
 }
 
 TEST_P(Offsets, ManyRowsAndManyScans) {
-  Tensors lengths(60, at::randint(9, {5, 13}, at::kInt));
-  lengths.push_back(at::randint(9, {3000, 30}, at::kInt));
+  Tensors lengths(60, at::randint(9, {2, 13}, at::kInt));
+  lengths.push_back(at::randint(9, {isEmulated() ? 30 : 3000, 30}, at::kInt));
+  lengths.push_back(at::randint(9, {3, 5000}, at::kInt));
   const OffsetsPlan plan{std::vector<ScanSpec>(lengths.size(), {.castBefore = at::kLong})};
   EXPECT_TRUE(
       areSame(run("offsets", plan, {lengths}), c10::fmap(lengths, [&](const at::Tensor& each) {
                 return castAndCumsum(plan.scans[0], each);
               })));
+  expectLaunches(2);
+}
+
+TEST_P(Offsets, SoLongThatTheChunksGrow) {
+  const at::Tensor lengths = at::randint(9, {256 * 2048 + 5}, at::kInt);
+  const cuda::Chunks chunks = cuda::Chunks::of(lengths.numel());
+  EXPECT_EQ(chunks.bits, 12);
+  EXPECT_EQ(chunks.count, 129);
+  if (isEmulated()) GTEST_SKIP() << "the emulator would take a minute";
+  EXPECT_TRUE(
+      areSame(run("offsets", OffsetsPlan{{{}}}, {Tensors{lengths}}), {castAndCumsum({}, lengths)}));
 }
 
 TEST_P(Offsets, RefusesWhatFbgemmRefuses) {

@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "ops/regroup/column_plan.h"
+#include "ops/regroup/column_copier.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {
@@ -66,7 +66,7 @@ TEST_P(Regroup, RandomPlansOfEveryElementSize) {
       const ColumnPlan plan = planFor(inputs, outputs);
       EXPECT_TRUE(areSame(run("regroup", plan, {inputs}), sliceAndCat(inputs, plan)))
           << dtype << " " << rows;
-      EXPECT_EQ(SimulatedGrid::launches(), isSimulated() ? 1 : 0);
+      expectLaunches(1);
     }
   }
 }
@@ -88,7 +88,7 @@ TEST_P(Regroup, CastsAndBroadcasts) {
 
 TEST_P(Regroup, SeventyThousandRowsOrSegments) {
   constexpr int64_t kMany = 70'000;
-  const Tensors tall{at::randn({kMany, 5})};
+  const Tensors tall{at::randn({isEmulated() ? 700 : kMany, 5})};
   const ColumnPlan swap = planFor(tall, {{{0, 4, 1}, {0, 0, 4}}});
   EXPECT_TRUE(areSame(run("regroup", swap, {tall}), sliceAndCat(tall, swap)));
 
@@ -157,12 +157,12 @@ TEST(RegroupIndexing, LastRowOfAHugeMatrix) {
   EXPECT_TRUE(output[-1].equal(input[-1].roll(kHalf)));
 
   output[-1].zero_();
-  std::vector<CopyRun> units;
-  for (int32_t column = 0; column < 2 * kHalf; column += 8)
-    units.push_back({0, (column + kHalf) % (2 * kHalf), 0, column, 8});
-  const cuda::RegroupKernel kernel{units.data(), std::ssize(units), kRows, {from}, {to}};
-  for (int64_t item = kernel.workItems() - kernel.unitCount; item < kernel.workItems(); ++item)
-    kernel.run<LoggedMemory>(item);
+  emulator::EmulatedGrid grid;
+  grid.onlyRecords = true;
+  const ColumnCopier copier(
+      {{{.width = int64_t{2} * kHalf}}, {{{0, kHalf, kHalf}, {0, 0, kHalf}}}});
+  copier.copy(from, to, kRows, c10::kCPU);
+  grid.launches.at(0).run(grid.launches[0].blocks - 32);
   EXPECT_TRUE(output[-1].equal(input[-1].roll(kHalf)));
 }
 

@@ -45,6 +45,7 @@ PROGRAMS = {
   _, later = ids.split([r["ids"].numel(), r["ids"].numel()])
   torch.ops.fbgemm.bounds_check_indices(torch.tensor([3]), ids, offsets, 2, self.warning)
   return [later * 2]""",
+    "grouped_lookups": 'return [torch.embedding(self.table, r["x"][:, :1].clamp(0, 2).long()).sum(1) + torch.embedding_bag(self.table, r["ids"], r["ids"][1:], False, 2)[0]]',
     "call_method": 'return [r["x"] + self.counter.increment()]',
 }
 

@@ -1,4 +1,5 @@
-// A stock StaticModule under any planner options, which torch's Python bindings do not offer.
+// A stock StaticModule under any planner options, which torch's Python bindings do not offer. Also
+// the rewrite, for a machine that cannot build the Python package.
 #include <torch/csrc/jit/runtime/static/impl.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
@@ -32,6 +33,12 @@ class StaticModel : public torch::CustomClassHolder {
 }  // namespace
 
 TORCH_LIBRARY(recfuse_testing, library) {
+  library.def("optimize", [](const c10::IValue& model, const c10::IValue& samples) {
+    recfuse::OptimizeOptions options;
+    for (const c10::IValue& sample : samples.toTupleRef().elements())
+      options.samples.push_back(sample.toTupleRef().elements().vec());
+    return c10::IValue(recfuse::optimize(model.toModule(), options).module._ivalue());
+  });
   library.class_<StaticModel>("StaticModel")
       .def(torch::init<c10::IValue, bool, bool, bool>())
       .def("run", &StaticModel::run);

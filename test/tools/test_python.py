@@ -141,6 +141,11 @@ CALLS = {
         [torch.randn(3, 5)],
         [IDS, LENGTHS],
     ),
+    "grouped_lookups": (
+        "v1 2 3 0 1 0 0 0 1:f 2 0 0 1 0 1 2 1:g",
+        [torch.randn(3, 5)],
+        [LENGTHS.float(), IDS, torch.tensor([0, 1, 4])],
+    ),
     "regroup_by_keys": ([inputs(4)[0].detach()], [["a", "b"]], [[3, 8]], [["b"], ["a"]]),
 }
 

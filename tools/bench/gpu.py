@@ -1,66 +1,22 @@
-"""Regrouping on a GPU: python -m tools.bench.gpu LIBRECFUSE_SO. It needs only torch.
+"""The kernels on a GPU: python -m tools.bench.gpu LIBRECFUSE_SO. It needs only torch.
 
 Without a GPU it makes a short run on the CPU, whose figures say nothing of a GPU.
 """
 
-import contextlib
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
-from torch import Tensor
 
+from tools.bench import gpu_tasks
+from tools.bench.gpu_tasks import Task, Way
 from tools.bench.layouts import Layout
 
-Way = Callable[[], list[Tensor]]
 ROUNDS = 5
 CALLS = 10
-
-
-def ways_of(layout: Layout, inputs: list[Tensor]) -> dict[str, Way]:
-    plan, half = layout.plan(), layout.features // 2
-    columns = (
-        torch.arange(layout.features * layout.width)
-        .view(-1, layout.width)[layout.order]
-        .flatten()
-        .to(inputs[0].device)
-    )
-
-    def split_and_cat() -> list[Tensor]:
-        pieces = [piece for each in inputs for piece in torch.split(each, layout.width, 1)]
-        return [
-            torch.cat([pieces[i] for i in group], 1)
-            for group in (layout.order[:half], layout.order[half:])
-        ]
-
-    ways: dict[str, Way] = {
-        "recfuse": lambda: torch.ops.recfuse.regroup.default(plan, inputs),
-        "copy": lambda: [each.clone() for each in inputs],
-        "split + cat": split_and_cat,
-        "cat, index_select, split": lambda: list(
-            torch.split(torch.cat(inputs, 1).index_select(1, columns), layout.group_widths, 1)
-        ),
-    }
-    with contextlib.suppress(ImportError):
-        import fbgemm_gpu
-
-        if inputs[0].is_cpu or fbgemm_gpu.__variant__ != "cpu":
-            fbgemm = torch.ops.fbgemm
-            tables = layout.permute_tables(str(inputs[0].device))
-            arguments = fbgemm.kt_regroup_arguments(
-                inputs[0], layout.keys, layout.widths, layout.groups
-            )
-            ways["permute_multi_embedding"] = lambda: fbgemm.permute_multi_embedding(
-                inputs, *arguments
-            )
-            ways["cat, permute, split"] = lambda: list(
-                fbgemm.permute_pooled_embs(torch.cat(inputs, 1), *tables).split(
-                    layout.group_widths, 1
-                )
-            )
-    return ways
 
 
 def host_microseconds(way: Way) -> float:
@@ -96,41 +52,61 @@ def peak_megabytes(way: Way) -> float:
     return torch.cuda.max_memory_allocated() / 1e6
 
 
-def measure(batch: int, layout: Layout, device: str) -> None:
-    ways = ways_of(layout, layout.inputs(batch, device))
-    for ours, expected in zip(ways["recfuse"](), ways["split + cat"](), strict=True):
-        if not torch.equal(ours, expected):
-            sys.exit(f"recfuse::regroup is wrong at batch {batch} with {layout}")
+def measure(batch: int, task: Task, device: str) -> None:
+    ours, oracle, *_ = task.ways.values()
+    torch.testing.assert_close(ours(), oracle(), rtol=1e-5, atol=1e-5)
+    copied = torch.zeros(task.moved_bytes // 2, dtype=torch.uint8, device=device)
+    ways = task.ways | {"copy": lambda: [copied.clone()]}
     on_gpu = device == "cuda"
     peaks = {name: f"{peak_megabytes(way):,.1f}" if on_gpu else "-" for name, way in ways.items()}
-    timers = {name: device_timer(way) for name, way in ways.items() if on_gpu}
+    timers = {
+        name: device_timer(way)
+        if on_gpu and (name == "copy" or not task.reads_back)
+        else partial(host_microseconds, way)
+        for name, way in ways.items()
+    }
     host: dict[str, list[float]] = {name: [] for name in ways}
     on_device: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(ROUNDS):
         for name, way in ways.items():
             host[name].append(host_microseconds(way))
-            on_device[name].append(timers[name]() if on_gpu else host[name][-1])
+            on_device[name].append(timers[name]())
     medians = {name: statistics.median(times) for name, times in on_device.items()}
-    size = batch * layout.features * layout.width * 4 / 1e6
     for name, median in medians.items():
         print(
-            f"| {batch} | {layout.features} | {size:,.1f} | {name} | {statistics.median(host[name]):,.1f} | {median:,.1f} "
+            f"| {task.name} | {batch} | {task.moved_bytes / 1e6:,.1f} | {name} "
+            f"| {statistics.median(host[name]):,.1f} | {median:,.1f} "
             f"| {median / medians['recfuse']:.2f}x | {medians['copy'] / median:.0%} | {peaks[name]} |",
             flush=True,
         )
 
 
+def tasks(batch: int, device: str) -> Iterator[Task]:
+    on_gpu = device == "cuda"
+    for features in (80, 1280) if on_gpu else (80,):
+        yield gpu_tasks.regroup(batch, Layout(features, 64), device)
+    # On a GPU, the tables outgrow its cache.
+    for features, width, rows in (
+        ((200, 16, 100_000), (26, 128, 100_000)) if on_gpu else ((4, 16, 99),)
+    ):
+        yield gpu_tasks.lookup(batch, features, width, rows, device)
+    yield gpu_tasks.scan(200 * batch, device)
+    yield gpu_tasks.permute(batch, 200, device)
+    yield gpu_tasks.ranges(200 * batch, device)
+
+
+@torch.no_grad()
 def main() -> None:
     torch.ops.load_library(sys.argv[1])
-    on_gpu = torch.cuda.is_available()
-    print(torch.cuda.get_device_name() if on_gpu else "No GPU: a short run on the CPU instead.")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    print(torch.cuda.get_device_name() if device == "cuda" else "No GPU: a short run on the CPU.")
     print(
-        "| batch | features | MB | way | host µs | device µs | time / recfuse | of copy bandwidth | peak MB |"
+        "| task | batch | MB moved | way | host µs | device µs | time / recfuse | of copy bandwidth | peak MB |"
     )
     print("|---" * 9 + "|")
-    for batch in (1, 32, 512, 1024, 4096) if on_gpu else (1, 32):
-        for features in (80, 320, 1280) if on_gpu else (80,):
-            measure(batch, Layout(features, 64), "cuda" if on_gpu else "cpu")
+    for batch in (1, 32, 512, 4096) if device == "cuda" else (32,):
+        for task in tasks(batch, device):
+            measure(batch, task, device)
 
 
 if __name__ == "__main__":

@@ -212,6 +212,10 @@ class ModuleRewriter {
       report.after = countNodes(methods.back().graph->block());
       report.fastPath = countNodes(fast.graph->block());
       if (fast.guard) report.guard = describeGuard(*fast.guard, source.schema);
+      report.remarks.push_back({"specialize", true,
+                                fmt::format("{} nodes became {}{}", totalOf(report.before),
+                                            totalOf(fast.guard ? report.fastPath : report.after),
+                                            fast.guard ? " on the fast path" : "")});
       report.remarks.insert(report.remarks.end(), fast.remarks.begin(), fast.remarks.end());
     }
     methods.push_back(emptyMethod("recfuse_refresh", original_.type()));

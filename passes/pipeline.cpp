@@ -180,8 +180,6 @@ void Pipeline::specialize(Graph& source, const std::vector<Request>& samples, De
     if (shared.state.revision() != trusted) throw TrustWithdrawn();
     if (!sound) continue;
     removeDeadCode(*specialized.graph, facts);
-    if (options.unroll)
-      remarks.applied(nullptr, "{} nodes became {}", sizeOf(source), sizeOf(*specialized.graph));
     return finish(specialized.graph, facts, remarks);
   }
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "passes/ir/remarks.h"
 #include "passes/rules/effects.h"
 #include "runtime/vetted_kernels.h"
 
@@ -28,6 +29,13 @@ bool isUnsettled(Node* node) {
   // repair of bad ids is the one write that it is known to get right.
   if (node->kind() == c10::prim::RaiseException || hasTrait(node, kRepairs)) return false;
   return node->kind() == c10::prim::Loop || hasEffect(node) || isPooledPermute(node);
+}
+
+std::string placeOf(const Node* node) {
+  Remarks remarks;
+  remarks.declined(node, "");
+  const std::string& location = remarks.all()[0].location;
+  return location.empty() || location.starts_with('<') ? "" : " at " + location;
 }
 
 }  // namespace
@@ -55,19 +63,27 @@ std::optional<std::string> objectionToStaticRuntime(Graph& graph, bool cautious)
   size_t values = 0;
   for (const Node* node : nodes) {
     values += node->outputs().size();
-    if (node->kind() == c10::prim::Enter) return "Static Runtime refuses `with` blocks";
-    if (node->kind() == c10::prim::CallMethod)
-      return "Static Runtime refuses calls on TorchBind objects and interfaces";
+    if (node->kind() == c10::prim::Enter)
+      return "Static Runtime refuses `with` blocks, as in prim::Enter" + placeOf(node);
+    if (node->kind() == c10::prim::CallMethod) {
+      return "Static Runtime refuses calls on TorchBind objects and interfaces, as in "
+             "prim::CallMethod" +
+             placeOf(node);
+    }
   }
   if (values > UINT16_MAX)
     return fmt::format("the graph has {} values, and Static Runtime takes {}", values, UINT16_MAX);
   if (!cautious) return std::nullopt;
-  if (std::ranges::any_of(nodes, isUnsettled))
-    return "the model has state, writes, branches or loops, which Static Runtime does not always "
-           "run as the interpreter does";
+  if (const auto found = std::ranges::find_if(nodes, isUnsettled); found != nodes.end()) {
+    return fmt::format(
+        "{}{} is state, a write, a branch or a loop, which Static Runtime does not always run as "
+        "the "
+        "interpreter does",
+        nameOf(*found), placeOf(*found));
+  }
   if (const auto found = std::ranges::find_if(nodes, hasUnvettedKernel); found != nodes.end())
-    return fmt::format("Static Runtime's kernel for {} is not known to give the same answers",
-                       overloadOf(*found));
+    return fmt::format("Static Runtime's kernel for {}{} is not known to give the same answers",
+                       overloadOf(*found), placeOf(*found));
   return std::nullopt;
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <fstream>
 #include <regex>
+#include <sstream>
 
 #include "passes/ir/graph.h"
 #include "runtime/model_file.h"
@@ -39,6 +40,11 @@ std::unique_ptr<Archive> openArchive(const fs::path& path) {
     }
     refuse(path, "is truncated or damaged. Copy or export it again.");
   }
+}
+
+bool isExported(Archive& archive) {
+  return archive.hasRecord("archive_format") ||
+         archive.hasRecord("serialized_exported_program.json");
 }
 
 bool recordHolds(Archive& archive, const std::string& name, std::string_view text) {
@@ -97,14 +103,24 @@ std::string briefMessage(const std::exception& error) {
   return text.substr(0, std::min(text.find('\n'), kLongest));
 }
 
+bool isExportedProgram(const fs::path& path) { return isExported(*openArchive(path)); }
+
+jit::Module movedTo(const jit::Module& module, c10::Device device) {
+  if (device.is_cpu()) return module;
+  requireDevice(device);
+  std::stringstream bytes;
+  module.save(bytes);
+  return jit::load(bytes, device);
+}
+
 ModelFile loadModel(const fs::path& path, c10::Device device) {
   requireDevice(device);
   const auto archive = openArchive(path);
-  if (archive->hasRecord("archive_format") ||
-      archive->hasRecord("serialized_exported_program.json")) {
-    refuse(path,
-           "is a torch.export archive, and recfuse rewrites TorchScript. Save "
-           "torch.jit.script(model) instead.");
+  if (isExported(*archive)) {
+    refuse(
+        path,
+        "is a torch.export archive, which only Python reads. Rewrite it with the recfuse command "
+        "or package, and load the result.");
   }
   if (!archive->hasRecord("constants.pkl")) {
     refuse(path,

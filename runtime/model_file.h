@@ -21,6 +21,13 @@ struct ModelFile {
 // the model needs FBGEMM, loads the fbgemm_gpu package that is installed beside torch.
 RECFUSE_API ModelFile loadModel(const std::filesystem::path& path, c10::Device device = c10::kCPU);
 
+// Whether the file is of torch.export, which loadModel refuses.
+RECFUSE_API bool isExportedProgram(const std::filesystem::path& path);
+
+// A module on the CPU, or its copy on another device. Module::to() moves only parameters and
+// buffers.
+RECFUSE_API torch::jit::Module movedTo(const torch::jit::Module& module, c10::Device device);
+
 // Writes beside `path`, calls `check` on that file, and only then renames it. Whatever fails, and
 // whenever the process ends, `path` is either as it was or complete.
 RECFUSE_API void saveModel(const ModelFile& model, const std::filesystem::path& path,

@@ -1,15 +1,13 @@
 #include "runtime/predictor.h"
 
 #include <torch/csrc/jit/passes/freeze_module.h>
-#include <torch/csrc/jit/serialization/import.h>
 
-#include <sstream>
+#include <algorithm>
 
 #include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
 #include "runtime/engine_choice.h"
 #include "runtime/model_file.h"
-#include "runtime/op_libraries.h"
 #include "runtime/runtime_pool.h"
 #include "runtime/update_lock.h"
 #include "runtime/weight_updates.h"
@@ -21,13 +19,32 @@ jit::Module frozen(const jit::Module& module) {
   return module.hasattr("training") ? jit::freeze_module(inEvalMode(module)) : module;
 }
 
-// Module::to() moves only parameters and buffers. Loading moves every tensor.
-jit::Module movedTo(const jit::Module& module, c10::Device device) {
-  if (device.is_cpu()) return module;
-  requireDevice(device);
-  std::stringstream bytes;
-  module.save(bytes);
-  return jit::load(bytes, device);
+bool holdsNamedTuple(const TypePtr& type) {
+  const auto* tuple = type->castRaw<c10::TupleType>();
+  return (tuple != nullptr && tuple->name()) ||
+         std::ranges::any_of(type->containedTypes(), holdsNamedTuple);
+}
+
+// Static Runtime builds every tuple without its names.
+IValue withNames(const IValue& value, const TypePtr& type) {
+  if (value.isNone() || !holdsNamedTuple(type)) return value;
+  if (type->kind() == c10::TypeKind::OptionalType) return withNames(value, type->containedType(0));
+  if (const auto tuple = type->cast<c10::TupleType>()) {
+    std::vector<IValue> items;
+    for (const IValue& item : value.toTupleRef().elements())
+      items.push_back(withNames(item, tuple->containedType(items.size())));
+    return c10::ivalue::Tuple::createNamed(std::move(items), tuple);
+  }
+  if (type->kind() == c10::TypeKind::ListType) {
+    c10::impl::GenericList list(type->containedType(0));
+    for (const IValue& item : value.toListRef())
+      list.push_back(withNames(item, list.elementType()));
+    return list;
+  }
+  if (type->kind() != c10::TypeKind::DictType) return value;
+  const c10::impl::GenericDict dict = value.toGenericDict().copy();
+  for (const auto& entry : dict) entry.setValue(withNames(entry.value(), type->containedType(1)));
+  return dict;
 }
 
 }  // namespace
@@ -98,7 +115,9 @@ c10::IValue Predictor::operator()(Request request) const {
   if (parts_->pool != nullptr) {
     try {
       const c10::IValue result = parts_->pool->run(request);
-      if (result.isTuple()) return result.toTupleRef().elements()[0];
+      if (result.isTuple())
+        return withNames(result.toTupleRef().elements()[0],
+                         forward.getSchema().returns()[0].type());
     } catch (const std::exception&) {
       // Some kernels refuse what the interpreter takes.
       if (!parts_->retries) throw;

@@ -1,14 +1,12 @@
 #include "runtime/requests.h"
 
 #include <fmt/ranges.h>
-#include <torch/csrc/jit/serialization/pickle.h>
 #include <torch/custom_class.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "passes/module/tensor_copier.h"
-#include "runtime/model_file.h"
+#include "runtime/saved_values.h"
 
 namespace recfuse {
 namespace {
@@ -42,6 +40,7 @@ class Fitter {
     if (value.isTensor() && c10::TensorType::get()->isSubtypeOf(*type))
       return copyTo_ ? tensors_.copy(value.toTensor(), *copyTo_) : value;
     if (kind == Kind::FloatType && value.isInt()) return static_cast<double>(value.toInt());
+    if (kind == Kind::DeviceObjType && value.isString()) return fitDevice(value, place);
     if (kind == Kind::OptionalType && !value.isNone())
       return fit(value, type->containedType(0), place);
     if (kind == Kind::ListType && items) return fitList(*items, type->containedType(0), place);
@@ -68,6 +67,14 @@ class Fitter {
   }
 
  private:
+  static IValue fitDevice(const IValue& name, const std::string& place) {
+    try {
+      return c10::Device(name.toStringRef());
+    } catch (const c10::Error&) {
+      throw Error(fmt::format("{} should be a device, but is '{}'", place, name.toStringRef()));
+    }
+  }
+
   IValue fitList(c10::ArrayRef<IValue> items, const TypePtr& element, const std::string& place) {
     c10::impl::GenericList list(element);
     for (const IValue& item : items)
@@ -122,19 +129,32 @@ class Fitter {
   TensorCopier tensors_;
 };
 
-// A dict is the one argument if forward takes a dict, and else the arguments by name.
+// A dict names the arguments, unless it can be the first.
+bool namesArguments(const IValue& saved, c10::ArrayRef<c10::Argument> parameters) {
+  if (!saved.isGenericDict() || parameters.empty()) return false;
+  const TypePtr& first = parameters[0].type();
+  if (first->kind() != Kind::DictType) return true;
+  const auto dict = saved.toGenericDict();
+  const auto named = dict.find(parameters[0].name());
+  return named != dict.end() && named->value().isGenericDict() &&
+         first->containedType(1)->kind() != Kind::DictType;
+}
+
 Request argumentsOf(const IValue& saved, const jit::Module& module) {
   if (saved.isTuple()) return saved.toTupleRef().elements().vec();
   const auto parameters = parametersOf(module);
-  if (!saved.isGenericDict() || parameters.empty() ||
-      parameters[0].type()->kind() == Kind::DictType)
-    return {saved};
+  if (!namesArguments(saved, parameters)) return {saved};
   const auto named = saved.toGenericDict();
+  for (const auto& entry : named) {
+    const auto isIt = [&](const c10::Argument& each) { return entry.key() == each.name(); };
+    if (std::ranges::none_of(parameters, isIt))
+      throw Error(fmt::format("forward has no argument '{}'", c10::str(entry.key())));
+  }
   Request request;
   for (const c10::Argument& parameter : parameters) {
     const auto found = named.find(parameter.name());
     if (found == named.end() && !parameter.default_value())
-      throw Error(fmt::format("it has no argument '{}'", parameter.name()));
+      throw Error(fmt::format("it lacks the argument '{}'", parameter.name()));
     request.push_back(found != named.end() ? found->value()
                                            : parameter.default_value().value_or(IValue()));
   }
@@ -179,32 +199,13 @@ std::vector<Request> toRequests(const IValue& saved, const jit::Module& module) 
 }
 
 std::vector<Request> loadRequests(const std::filesystem::path& path, const jit::Module& module) {
-  const auto refuse = [&](std::string_view reason) {
-    return Error(fmt::format("{}: {}", path.string(), reason));
-  };
-  std::error_code error;
-  std::vector<char> bytes(
-      std::filesystem::is_regular_file(path, error) ? std::filesystem::file_size(path) : 0);
-  std::ifstream file(path, std::ios::binary);
-  if (!std::filesystem::is_regular_file(path, error) || !file.read(bytes.data(), std::ssize(bytes)))
-    throw refuse("no such file, or it cannot be read. Check the path.");
-  IValue saved;
   try {
-    saved = jit::pickle_load(bytes);
-  } catch (const std::exception&) {
-    throw refuse(
-        "is not a file of requests, or is damaged. Write it with torch.save([(args...), ...]), "
-        "from CPU tensors and plain "
-        "lists, dicts, tuples, numbers and strings.");
+    std::vector<Request> requests = toRequests(loadSavedValue(path), module);
+    if (requests.empty()) throw Error("holds no requests. Save at least one.");
+    return requests;
+  } catch (const Error& refusal) {
+    throw Error(fmt::format("{}: {}", path.string(), refusal.what()));
   }
-  std::vector<Request> requests;
-  try {
-    requests = toRequests(saved, module);
-  } catch (const Error& misfit) {
-    throw refuse(misfit.what());
-  }
-  if (requests.empty()) throw refuse("holds no requests. Save at least one.");
-  return requests;
 }
 
 }  // namespace recfuse

@@ -6,15 +6,18 @@ recfuse_objects(recfuse_inspect ${inspectors})
 target_link_libraries(recfuse_inspect PUBLIC nlohmann_json::nlohmann_json)
 set(shared rewrite recfuse_inspect)
 
-recfuse_objects(recfuse_commands cli/command.cpp cli/explain.cpp cli/main.cpp cli/optimize.cpp
-                cli/print_report.cpp cli/profile.cpp cli/verify.cpp)
+file(GLOB commands CONFIGURE_DEPENDS cli/*.cpp deploy/*.cpp)
+recfuse_objects(recfuse_commands ${commands})
 target_link_libraries(recfuse_commands PUBLIC CLI11::CLI11 nlohmann_json::nlohmann_json)
-set_property(SOURCE cli/main.cpp PROPERTY COMPILE_DEFINITIONS RECFUSE_VERSION="${PROJECT_VERSION}")
+# The Python that lowers a .pt2. An installed package names its own when it starts the command.
+find_program(RECFUSE_PYTHON python3 HINTS "${LibTorch_LIBRARY_DIR}/../../../../../bin")
+target_compile_definitions(recfuse_commands PRIVATE RECFUSE_VERSION="${PROJECT_VERSION}"
+                           RECFUSE_PYTHON="$<IF:$<BOOL:${SKBUILD}>,python3,${RECFUSE_PYTHON}>")
 add_executable(command)
 set_target_properties(command PROPERTIES OUTPUT_NAME recfuse LINKER_LANGUAGE CXX)
-target_link_libraries(command PRIVATE recfuse_commands ${shared})
+target_link_libraries(command PRIVATE recfuse_commands ${shared} ${CMAKE_DL_LIBS})
 
-recfuse_objects(recfuse_bindings python/bindings.cpp)
+recfuse_objects(recfuse_bindings python/bindings.cpp python/bound_predictor.cpp)
 target_link_libraries(recfuse_bindings PUBLIC nlohmann_json::nlohmann_json)
 recfuse_library(tools recfuse_tools recfuse_bindings ${shared})
 file(GENERATE OUTPUT "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/torch_version.txt" CONTENT "${LibTorch_VERSION}")

@@ -43,6 +43,12 @@ class Case:
             return self.script()
         return torch.jit.trace(self.model, (self.request(32),), strict=False)
 
+    def exported(self) -> torch.export.ExportedProgram:
+        """With a dynamic batch. The example's is not the width of any layer."""
+        example = self.request(41)
+        batch = torch.utils._pytree.tree_map(lambda _: {0: torch.export.Dim.DYNAMIC}, example)
+        return torch.export.export(self.portable or self.model, (example,), dynamic_shapes=(batch,))
+
     @property
     def workload(self) -> Workload:
         return Workload(self.torchscript, self.request)

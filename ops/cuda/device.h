@@ -20,6 +20,8 @@ extern "C" __host__ __device__ void __assert_fail(const char* text, const char* 
 #include "ops/cuda/kernel.h"
 
 #define RECFUSE_DEVICE __device__ __forceinline__
+// With no count of blocks, ptxas aims at more of them than the registers allow, and spills.
+#define RECFUSE_BOUNDS __launch_bounds__(kBlockThreads, 3)
 
 #ifdef __CUDACC__
 #define RECFUSE_UNROLL _Pragma("unroll")

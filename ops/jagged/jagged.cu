@@ -33,8 +33,7 @@ RECFUSE_DEVICE int64_t inputKeyOf(const KeyOrder& order, int64_t key) {
   return source;
 }
 
-__global__ void __launch_bounds__(kBlockThreads)
-    permuteLengths(const PermuteLengths __grid_constant__ call) {
+__global__ void RECFUSE_BOUNDS permuteLengths(const PermuteLengths __grid_constant__ call) {
   const auto inputLength = [&](int64_t i) {
     return loadInteger({elementOf(call.lengths, i), call.permuted.wide}, 0);
   };
@@ -48,7 +47,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
-__global__ void __launch_bounds__(kBlockThreads) sumRanges(const SumRanges __grid_constant__ call) {
+__global__ void RECFUSE_BOUNDS sumRanges(const SumRanges __grid_constant__ call) {
   findStarts(call.output, blockIdx.x, [&](int64_t i) -> int64_t {
     const int64_t start = loadInteger(call.ranges, 2 * i);
     const int64_t length = lesser(loadInteger(call.ranges, 2 * i + 1), call.maxLength);
@@ -114,8 +113,7 @@ RECFUSE_DEVICE void writeBounds(const GatherValues& call, const StartReader& sta
 }
 
 // A thread for each value, so that long segments and short ones cost the same.
-__global__ void __launch_bounds__(kBlockThreads)
-    gatherValues(const GatherValues __grid_constant__ call) {
+__global__ void RECFUSE_BOUNDS gatherValues(const GatherValues __grid_constant__ call) {
   __shared__ uint64_t outputBases[kMaxChunks];
   __shared__ uint64_t inputBases[kMaxChunks];
   const StartReader outputStarts(call.output, outputBases);

@@ -139,7 +139,7 @@ RECFUSE_DEVICE void poolBag(const LookupJob& job, const Team& team, const Bag& b
 }
 
 template <class T, Number kType, class Batch>
-__global__ void __launch_bounds__(kBlockThreads) lookUp(const Batch __grid_constant__ batch) {
+__global__ void RECFUSE_BOUNDS lookUp(const Batch __grid_constant__ batch) {
   constexpr int kWidth = kVectorBytes / sizeof(T);
   __shared__ uint4 staging[kBlockThreads];
   uint32_t block = 0;

@@ -28,7 +28,7 @@ struct RowChunk {
 };
 
 template <class Batch>
-__global__ void __launch_bounds__(kBlockThreads) sumChunks(const Batch __grid_constant__ batch) {
+__global__ void RECFUSE_BOUNDS sumChunks(const Batch __grid_constant__ batch) {
   uint32_t block = 0;
   const ScanTask& task = findJob(batch, block);
   const RowChunk chunk(task, block);
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kBlockThreads) sumChunks(const Batch __grid_co
 }
 
 template <class Batch>
-__global__ void __launch_bounds__(kBlockThreads) scanChunks(const Batch __grid_constant__ batch) {
+__global__ void RECFUSE_BOUNDS scanChunks(const Batch __grid_constant__ batch) {
   uint32_t block = 0;
   const ScanTask& task = findJob(batch, block);
   const RowChunk chunk(task, block);

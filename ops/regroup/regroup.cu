@@ -64,8 +64,7 @@ RECFUSE_DEVICE void flushRow(char* to, const char* staged, int bytes) {
 }
 
 template <class Reader>
-__global__ void __launch_bounds__(kBlockThreads)
-    regroupColumns(const RegroupCall __grid_constant__ call) {
+__global__ void RECFUSE_BOUNDS regroupColumns(const RegroupCall __grid_constant__ call) {
   using Element = typename Reader::Element;
   constexpr int kSize = sizeof(Element);
   constexpr int kWidth = Reader::kWidth;

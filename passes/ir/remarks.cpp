@@ -63,12 +63,20 @@ void Remarks::add(const Node* node, bool applied, std::string message) {
   const size_t line = source->lineno_for_offset(range.start());
   remark.location = fmt::format("{}:{}", source->filename().value_or("<script>"),
                                 source->lineno_to_source_lineno(line));
-  constexpr size_t kLongestLine = 160;
+  constexpr size_t kLongestLine = 4096;
+  constexpr size_t kLongestShown = 160;
   const size_t start = source->offset_for_line(line);
-  const std::string text =
+  std::string text =
       source->text_str().substr(start, std::min(kLongestLine, source->size() - start)).str();
-  const size_t first = std::min(text.find_first_not_of(" \t"), text.size());
-  remark.source = text.substr(first, text.find('\n', first) - first);
+  text.erase(std::min(text.find('\n'), text.size()));
+  // A line that was lowered from torch.export ends in "# at model.py:27: code".
+  constexpr std::string_view kMark = "  # at ";
+  const size_t mark = text.find(kMark);
+  if (const size_t code = text.find(": ", mark); !source->filename() && code != std::string::npos) {
+    remark.location = text.substr(mark + kMark.size(), code - mark - kMark.size());
+    text.erase(0, code + 1);
+  }
+  remark.source = text.substr(std::min(text.find_first_not_of(" \t"), text.size()), kLongestShown);
 }
 
 NodeCounts countNodes(Block* block) {
@@ -77,6 +85,12 @@ NodeCounts countNodes(Block* block) {
     if (node->kind() != c10::prim::Constant) ++counts[std::string(nameOf(node))];
   }
   return counts;
+}
+
+int64_t totalOf(const NodeCounts& counts) {
+  int64_t total = 0;
+  for (const auto& [kind, count] : counts) total += count;
+  return total;
 }
 
 }  // namespace recfuse

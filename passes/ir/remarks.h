@@ -33,5 +33,6 @@ class Remarks {
 };
 
 RECFUSE_API NodeCounts countNodes(Block* block);
+int64_t totalOf(const NodeCounts& counts);
 
 }  // namespace recfuse

@@ -15,7 +15,7 @@
 #define __device__
 // Inlined, so that each access has an address in the code.
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 // Blocks run one after another.
 #define __shared__ static
 // Written after the type, it makes the argument a reference.

@@ -2,12 +2,13 @@
 // own buffers with from_blob, and calls one module from several threads.
 //
 //   host MODEL.pt CASES.pt [LIBRARY to dlopen]...
-// CASES.pt is a list of (dict of tensors, expected answer).
+// CASES.pt is a list of (dict of tensors, tuple of the expected outputs).
 #include <ATen/ops/from_blob.h>
 #include <dlfcn.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
+#include <algorithm>
 #include <fstream>
 #include <future>
 #include <iostream>
@@ -27,8 +28,13 @@ int countRightAnswers(torch::jit::Module module, const c10::IValue& cases) {
         request.insert(entry.key().toStringRef(),
                        at::from_blob(buffer.data_ptr(), buffer.sizes(), buffer.options()));
       }
-      right +=
-          module.forward({request}).toTensor().allclose(parts[1].toTensor(), 1e-5, 1e-5) ? 1 : 0;
+      const c10::IValue answer = module.forward({request});
+      const std::vector outputs =
+          answer.isTuple() ? answer.toTupleRef().elements().vec() : std::vector{answer};
+      const auto agree = [](const c10::IValue& ours, const c10::IValue& theirs) {
+        return ours.toTensor().allclose(theirs.toTensor(), 1e-5, 1e-5);
+      };
+      right += std::ranges::equal(outputs, parts[1].toTupleRef().elements(), agree) ? 1 : 0;
     }
   }
   return right;

@@ -11,6 +11,7 @@ from pathlib import Path
 import fbgemm_gpu
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torchrec.distributed.global_settings import set_propogate_device
 from torchrec.inference.modules import quantize_inference_model, shard_quant_model
 
@@ -70,7 +71,7 @@ def served(tmp_path_factory):
     samples = [(request,) for request in requests]
     assert "prim::Loop" not in recfuse.explain(model, samples)["fast_path"]
     recfuse.optimize(model, samples).save(folder / "model.pt")
-    torch.save([(request, model(request).detach()) for request in requests], folder / "cases.pt")
+    torch.save([(request, (model(request).detach(),)) for request in requests], folder / "cases.pt")
     return folder / "model.pt", folder / "cases.pt"
 
 
@@ -83,15 +84,48 @@ def test_without_the_plugin_the_host_fails(installed, served):
     )
 
 
-@pytest.mark.parametrize("way", ["LD_PRELOAD", "linked", "dlopen first", "dlopen last"])
+@pytest.mark.parametrize("way", ["linked", "dlopen first", "dlopen last"])
 def test_host_serves_a_rewritten_model(installed, served, way):
     plugin = installed / "prefix" / "lib" / "librecfuse.so"
     libraries = {"dlopen first": [plugin, *FBGEMM], "dlopen last": [*FBGEMM, plugin]}.get(
         way, FBGEMM
     )
-    environment = {**os.environ, "LD_PRELOAD": str(plugin) if way == "LD_PRELOAD" else ""}
     host = installed / ("linked_host" if way == "linked" else "unaware_host")
-    assert call(host, *served, *libraries, env=environment) == "60 right answers\n"
+    assert call(host, *served, *libraries) == "60 right answers\n"
+
+
+def call_as_deployed(installed, deploy, *host_arguments):
+    """Starts the host with just what the command prints."""
+    variables = call(native_root() / "bin" / "recfuse", "deploy", *deploy).replace("\n", " ")
+    return call(
+        "env",
+        "-i",
+        "sh",
+        "-c",
+        f'{variables} "$@"',
+        "-",
+        installed / "unaware_host",
+        *host_arguments,
+    )
+
+
+def test_printed_variables_serve_a_sharded_model(installed, served):
+    assert call_as_deployed(installed, served[:1], *served) == "60 right answers\n"
+
+
+@pytest.mark.parametrize("name", ["dlrm_int8", "mmoe"])
+def test_printed_variables_serve_a_triton_folder(installed, workload_file, tmp_path, name):
+    path = workload_file(name)
+    model, requests = torch.jit.load(path), path.with_suffix(".requests.pt")
+    recfuse.optimize(model, requests).save(tmp_path / "fast.pt")
+    with torch.no_grad():
+        cases = [(each[0], tuple(tree_leaves(model(*each)))) for each in torch.load(requests)]
+    torch.save(cases, tmp_path / "cases.pt")
+    deploy = tmp_path / "fast.pt", "--inputs", requests, "--triton", tmp_path / name
+    printed = call_as_deployed(
+        installed, deploy, tmp_path / name / "1" / "model.pt", tmp_path / "cases.pt"
+    )
+    assert printed == f"{20 * len(cases)} right answers\n"
 
 
 def test_cmake_project_rewrites_and_runs_towers(installed, workload_file):
@@ -127,10 +161,23 @@ def test_only_the_public_api_is_exported(installed):
     assert {name.split("::")[1] for name in unlisted} <= helpers
 
 
-def test_wheel_rewrites_and_runs_towers(tmp_path, workload_file):
+def test_wheel_from_a_git_url_rewrites_both_formats(tmp_path, workload_file):
+    # A repository of the files as they are now.
+    git = [
+        "git",
+        f"--git-dir={tmp_path / 'source.git'}",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test",
+    ]
+    call(*git, "init", "--bare")
+    call(*git, f"--work-tree={ROOT}", "add", "--all", cwd=ROOT)
+    call(*git, f"--work-tree={ROOT}", "commit", "--message=test", cwd=ROOT)
+    url = f"git+file://{tmp_path / 'source.git'}"
     pip = [sys.executable, "-m", "pip"]
     environment = {**os.environ, "CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count())}
-    call(*pip, "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, ROOT, env=environment)
+    call(*pip, "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, url, env=environment)
     # An environment with this one's packages, but without the checkout.
     call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = tmp_path / "env" / "bin" / "python"
@@ -153,7 +200,11 @@ def test_wheel_rewrites_and_runs_towers(tmp_path, workload_file):
         "requests.pt",
         cwd=tmp_path,
     )
-    assert "recfuse::pooled_lookup_2" in printed
+    assert "fused into: " in printed
+    program = torch.export.export(torch.nn.Linear(4, 2), (torch.ones(3, 4),))
+    torch.export.save(program, tmp_path / "layer.pt2")
+    optimize = python.with_name("recfuse"), "optimize", "layer.pt2", "-o", "layer.pt"
+    assert "verified on 1" in call(*optimize, cwd=tmp_path, env={"PATH": os.defpath})
     script = (
         "import fbgemm_gpu, recfuse, torch; requests = torch.load('requests.pt');"
         "fast = recfuse.optimize(torch.jit.load('towers.pt'), example_inputs=requests);"

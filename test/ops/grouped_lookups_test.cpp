@@ -27,7 +27,7 @@ TEST_P(GroupedLookups, IdsOfAnyRankFromColumnsOfFloats) {
 TEST_P(GroupedLookups, BagsOfEveryModeWithPadding) {
   const Tensors tables{at::randn({9, 20}) - 3};
   const at::Tensor ids = at::cat({ints({2, 2}), at::randint(9, {50}, at::kLong)});
-  const at::Tensor weights = at::randint(4, ids.sizes());
+  const at::Tensor weights = at::randint(4, ids.sizes(), at::kFloat);
   LookupGroupPlan plan;
   Tensors inputs;
   Tensors expected;

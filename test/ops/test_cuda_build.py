@@ -30,6 +30,10 @@ def test_architectures_are_those_of_torch():
     assert "sm_75" in ours
 
 
+def test_no_architecture_spills():
+    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", dump("-res-usage"))) == {"0"}
+
+
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_kernels_move_128_bits_and_use_no_local_memory(architecture):
     kernels = dump("-sass", "-arch", architecture).split("Function : ")[1:]

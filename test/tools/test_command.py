@@ -12,28 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from recfuse_command import native_root
+from support.command import command, refusal
 from support.rewriting import as_module, without_methods
 from tools.rankers import RANKERS
 
 X = torch.randn(3, 6)
-
-
-def command(*arguments, status=0, **options):
-    result = subprocess.run(
-        [native_root() / "bin" / "recfuse", *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        **options,
-    )
-    assert result.returncode == status, result.stderr + result.stdout
-    return result
-
-
-def refusal(*arguments, **options):
-    """The message of a refused command: one line, with no stack trace."""
-    (message,) = command(*arguments, status=2, **options).stderr.splitlines()
-    assert len(message) < 500
-    return message
 
 
 class Small(nn.Module):
@@ -107,7 +90,7 @@ def test_frozen_model_and_fbgemm_without_a_flag(workload_file, tmp_path):
 def test_rankers_are_rewritten_verified_and_profiled(workload_file, tmp_path, name):
     model, fast, exact = workload_file(name), tmp_path / "fast.pt", name.startswith("din_")
     inputs = "--inputs", model.with_suffix(".requests.pt")
-    command("optimize", model, "-o", fast, *["--exact"][:exact], *inputs)
+    command("optimize", model, "-o", fast, "--seconds", 0, *["--exact"][:exact], *inputs)
     command("verify", model, fast, *["--exact"][:exact], *inputs)
     assert "_lookup_1" in command("profile", model, fast, "--seconds", 0, *inputs).stdout
 
@@ -227,7 +210,6 @@ def test_files_that_are_not_models(files, tmp_path):
     (tmp_path / "cut.pt").write_bytes(model.read_bytes()[:999])
     (tmp_path / "text.pt").write_text("weights")
     torch.save(Small().state_dict(), tmp_path / "state.pt")
-    torch.export.save(torch.export.export(Small().eval(), (X,)), tmp_path / "exported.pt2")
     rezipped(
         model,
         tmp_path / "newer.pt",
@@ -238,7 +220,6 @@ def test_files_that_are_not_models(files, tmp_path):
         "cut.pt": "truncated",
         "text.pt": "not a TorchScript file",
         "state.pt": "state_dict",
-        "exported.pt2": "torch.export archive",
         "newer.pt": "newer torch",
     }
     for name, cause in causes.items():

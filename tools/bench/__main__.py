@@ -15,6 +15,7 @@ from tools.bench.public import more_public, public
 from tools.bench.quantized import quantized
 from tools.bench.regroup import regroup, training
 from tools.bench.rewriting import rewriting
+from tools.bench.routes import exported, python_calls
 from tools.bench.settings import Settings
 from tools.bench.sparse import small_ops
 from tools.more_models import MORE_CASES
@@ -24,7 +25,17 @@ from tools.workloads import WORKLOADS
 
 OF_MODELS = {
     each.__name__: each
-    for each in (public, more_public, rankers, histories, models, throughput, overheads)
+    for each in (
+        public,
+        more_public,
+        rankers,
+        histories,
+        models,
+        throughput,
+        overheads,
+        exported,
+        python_calls,
+    )
 }
 OF_OPS = {
     each.__name__: each

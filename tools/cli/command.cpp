@@ -24,10 +24,9 @@ int Command::execute() {
   return run();
 }
 
-void Command::addInputs(bool required) {
+void Command::addInputs() {
   app_.add_option("--inputs", inputs_, "Sample requests: a torch.save'd list of argument tuples")
-      ->type_name("REQUESTS.pt")
-      ->required(required);
+      ->type_name("REQUESTS.pt");
 }
 
 void Command::addDevice() {
@@ -54,9 +53,27 @@ void Command::addRewriteOptions() {
   app_.footer(fmt::format("Passes, in order:\n  {}", fmt::join(passNames(), "\n  ")));
 }
 
-ModelFile Command::load(const std::string& path, c10::Device device) const {
+void Command::refuseToReplaceInputs(const std::filesystem::path& output,
+                                    std::vector<std::string> others) const {
+  others.push_back(inputs_);
+  others.insert(others.end(), libraries_.begin(), libraries_.end());
+  for (const std::string& input : others) {
+    std::error_code absent;
+    if (std::filesystem::equivalent(output, input, absent)) {
+      throw Error(fmt::format("{}: would replace the input {}. Name another output.",
+                              output.string(), input));
+    }
+  }
+}
+
+std::filesystem::path Command::torchScriptFile(const std::string& path) {
   showProgress("loading " + path);
-  ModelFile model = loadModel(path, device);
+  if (!isExportedProgram(path)) return path;
+  return lowered_.try_emplace(path, path, libraries_).first->second.model();
+}
+
+ModelFile Command::load(const std::string& path, c10::Device device) {
+  ModelFile model = loadModel(torchScriptFile(path), device);
   if (model.savedOnCuda && device.is_cpu()) {
     showProgress("");
     fmt::print(stderr,
@@ -68,7 +85,17 @@ ModelFile Command::load(const std::string& path, c10::Device device) const {
 }
 
 std::vector<Request> Command::requestsFor(const torch::jit::Module& module) const {
-  return app_.count("--inputs") == 0 ? std::vector<Request>() : loadRequests(inputs_, module);
+  if (app_.count("--inputs") > 0) return loadRequests(inputs_, module);
+  for (const auto& [path, lowered] : lowered_) {
+    if (const auto example = lowered.example()) return loadRequests(*example, module);
+  }
+  return {};
+}
+
+std::vector<Request> Command::someRequestsFor(const torch::jit::Module& module) const {
+  std::vector<Request> requests = requestsFor(module);
+  if (requests.empty()) throw Error("--inputs is required. Give it a file of sample requests.");
+  return requests;
 }
 
 c10::Device Command::device() const {

@@ -8,8 +8,8 @@ namespace {
 class ExplainCommand final : public Command {
  public:
   explicit ExplainCommand(CLI::App& app) : Command(app) {
-    app.add_option("model", model_, "A TorchScript file")->required();
-    addInputs(false);
+    app.add_option("model", model_, "A TorchScript or .pt2 file")->required();
+    addInputs();
     addRewriteOptions();
   }
 

@@ -10,11 +10,12 @@ namespace recfuse::cli {
 namespace {
 
 int runChosen(int argc, char** argv) {
-  CLI::App app("Makes TorchScript recommendation models serve faster, with the same answers.",
+  CLI::App app("Makes PyTorch recommendation models serve faster, with the same answers.",
                "recfuse");
   app.set_version_flag("--version", "recfuse " RECFUSE_VERSION " for torch " TORCH_VERSION);
   app.require_subcommand(1);
-  const std::array commands{addOptimize(app), addExplain(app), addProfile(app), addVerify(app)};
+  const std::array commands{addOptimize(app), addExplain(app), addProfile(app), addVerify(app),
+                            addDeploy(app)};
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -2,6 +2,7 @@
 
 #include "passes/module/state_copier.h"
 #include "tools/cli/command.h"
+#include "tools/cli/summary.h"
 #include "tools/inspect/verify.h"
 
 namespace recfuse::cli {
@@ -12,15 +13,20 @@ struct Mismatch : std::exception {};
 class OptimizeCommand final : public Command {
  public:
   explicit OptimizeCommand(CLI::App& app) : Command(app) {
-    app.add_option("model", model_, "A TorchScript file")->required();
-    app.add_option("-o,--output", output_, "Where to write; may be the input")->required();
-    addInputs(false);
+    app.add_option("model", model_, "A TorchScript or .pt2 file")->required();
+    app.add_option("-o,--output", output_, "Where to write; may be a TorchScript input")
+        ->required();
+    app.add_option("--seconds", seconds_, "How long to time the result; 0 for not at all")
+        ->capture_default_str()
+        ->check(CLI::Range(0.0, 86400.0));
+    addInputs();
     addDevice();
     addRewriteOptions();
   }
 
  private:
   int run() override {
+    refuseToReplaceInputs(output_, {isExportedProgram(model_) ? model_ : ""});
     const ModelFile original = load(model_, device());
     const ModelFile onCpu = device().is_cpu() ? original : load(model_);
     const OptimizeOptions options = rewriteOptions(onCpu.module);
@@ -35,13 +41,18 @@ class OptimizeCommand final : public Command {
       // The first run moves the original's state on, so a later one needs the file again.
       bool isFresh = true;
       const auto first = [&] {
-        return inEvalMode(std::exchange(isFresh, false) ? original.module
-                                                        : loadModel(model_, device()).module);
+        return inEvalMode(std::exchange(isFresh, false)
+                              ? original.module
+                              : loadModel(torchScriptFile(model_), device()).module);
       };
-      result["verify"] = compareModels(
-          first, [&] { return inEvalMode(reloaded.module); },
-          [&](const jit::Module&) { return options.samples; }, device(), /*exact=*/false);
-      if (result["verify"]["ok"] != true) throw Mismatch();
+      try {
+        result["verify"] = compareModels(
+            first, [&] { return inEvalMode(reloaded.module); },
+            [&](const jit::Module&) { return options.samples; }, device(), /*exact=*/false);
+      } catch (const NeedsGpu& reason) {
+        result["verify"] = {{"skipped", reason.what()}};
+      }
+      if (!result["verify"].value("ok", true)) throw Mismatch();
     };
     showProgress("saving");
     try {
@@ -49,6 +60,12 @@ class OptimizeCommand final : public Command {
       result["output"] = output_;
     } catch (const Mismatch&) {
       result["output"] = nullptr;
+    }
+    if (seconds_ > 0 && result.contains("verify") && result["verify"].value("ok", false)) {
+      showProgress("timing");
+      result["profile"] =
+          measureGain(onCpu.module, rewritten.module, options.samples,
+                      {.device = device(), .seconds = seconds_, .withRemarks = false});
     }
     show(result, print);
     return result["output"].is_null() ? kMismatch : 0;
@@ -65,18 +82,20 @@ class OptimizeCommand final : public Command {
       fmt::print("nothing was written. --skip can tell which pass is at fault.\n");
     } else {
       fmt::print("wrote {}\n", result["output"].get<std::string>());
+      printSummary(result);
     }
   }
 
   std::string model_;
   std::string output_;
+  double seconds_ = 0.5;
 };
 
 }  // namespace
 
 std::unique_ptr<Command> addOptimize(CLI::App& app) {
-  return std::make_unique<OptimizeCommand>(
-      *app.add_subcommand("optimize", "Rewrite a model, and with --inputs verify the result"));
+  return std::make_unique<OptimizeCommand>(*app.add_subcommand(
+      "optimize", "Rewrite a model, and with --inputs verify and time the result"));
 }
 
 }  // namespace recfuse::cli

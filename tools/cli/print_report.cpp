@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "tools/cli/command.h"
+#include "tools/inspect/profile.h"
 #include "tools/inspect/remark_groups.h"
 
 namespace recfuse::cli {
@@ -55,8 +56,32 @@ void printRemarks(const Json& report, size_t places) {
   }
 }
 
+void printSpeedups(const Json& profile) {
+  constexpr size_t kShownRequests = 8;
+  const Json& before = profile["models"][0];
+  const Json& after = profile["models"][1];
+  fmt::print("speed-up: {:.2f}x{}, in the geometric mean\n", profile["speedup"].get<double>(),
+             before["form"] == "rewritten" ? "" : " over the fastest stock way");
+  for (size_t i = 0; i < std::min(profile["speedups"].size(), kShownRequests); ++i) {
+    const Json& request = before["requests"][i];
+    const auto speedup = profile["speedups"][i].get<double>();
+    fmt::print("  {:<12}{:>7.2f}x  {:.1f} us, from {:.1f} ({}){}\n",
+               request["batch"].is_null() ? fmt::format("request {}", i)
+                                          : "batch " + request["batch"].dump(),
+               speedup, after["requests"][i]["p50_us"].get<double>(),
+               request["p50_us"].get<double>(), wayOf(request),
+               speedup < 1 / kLeastGain ? ": slower" : "");
+  }
+  if (after["predictor"].is_string() && after["predictor"] != "interpreter: as asked")
+    fmt::print("Predictor's engine: {}\n", after["predictor"].get<std::string>());
+}
+
 void printVerdict(const Json& verdict) {
   constexpr size_t kShownDifferences = 10;
+  if (verdict.contains("skipped")) {
+    fmt::print("NOT VERIFIED: {}\n", verdict["skipped"].get<std::string>());
+    return;
+  }
   const auto requests = verdict["requests"].get<int64_t>();
   const Json& differences = verdict["differences"];
   if (!differences.empty()) {

@@ -11,7 +11,7 @@ namespace {
 void printRow(std::string_view label, const Json& models,
               const std::function<std::string(const Json&)>& cell) {
   std::string line = fmt::format("{:<40.39}", label);
-  for (const Json& model : models) line += fmt::format("{:>36.35}", cell(model));
+  for (const Json& model : models) line += fmt::format("{:>38.36}", cell(model));
   fmt::print("{}\n", line.erase(line.find_last_not_of(' ') + 1));
 }
 
@@ -46,10 +46,11 @@ void printProfile(const Json& profile) {
     return fmt::format("{:.1f} / {:.1f}", times["p50_us"].get<double>(),
                        times["p99_us"].get<double>());
   };
-  printRow("", models, [](const Json& model) {
-    return std::filesystem::path(model["name"].get<std::string>()).filename().string();
+  printRow("", models, [&](const Json& model) {
+    const char* role = models.size() == 1 ? "" : &model == &models[0] ? "before: " : "after: ";
+    return role + std::filesystem::path(model["name"].get<std::string>()).filename().string();
   });
-  printRow("engine", models, [](const Json& model) { return model["engine"].get<std::string>(); });
+  printRow("runs as", models, wayOf);
   for (const auto& [label, key] : {std::pair{"nodes in the graph", "nodes_in_graph"},
                                    {"nodes run per request", "nodes_run"},
                                    {"allocations per request", "allocations"}}) {
@@ -62,10 +63,15 @@ void printProfile(const Json& profile) {
     const Json& batch = models[0]["requests"][i]["batch"];
     printRow(fmt::format("  request {}{}", i, batch.is_null() ? "" : ", batch " + batch.dump()),
              models, [&](const Json& model) { return latency(model["requests"][i]); });
+    const auto otherWay = [&](const Json& model) {
+      return wayOf(model["requests"][i]) == wayOf(model) ? "" : wayOf(model["requests"][i]);
+    };
+    if (!otherWay(models.front()).empty() || !otherWay(models.back()).empty())
+      printRow("    fastest as", models, otherWay);
   }
   printOps(models);
-  if (profile.contains("speedup"))
-    fmt::print("\nspeed-up: {:.2f}x\n", profile["speedup"].get<double>());
+  fmt::print("\n");
+  if (profile.contains("speedup")) printSpeedups(profile);
 }
 
 class ProfileCommand final : public Command {
@@ -83,17 +89,18 @@ class ProfileCommand final : public Command {
     app.add_option("--threads", threads_, "Threads within one request")
         ->capture_default_str()
         ->check(CLI::Range(1, 1024));
-    addInputs(true);
+    addInputs();
     addDevice();
   }
 
  private:
   int run() override {
+    if (!html_.empty()) refuseToReplaceInputs(html_, paths_);
     at::set_num_threads(threads_);
     std::vector<NamedModule> models;
     std::vector<Request> requests;
     for (const std::string& path : paths_)
-      requests = requestsFor(models.emplace_back(NamedModule{path, load(path).module}).module);
+      requests = someRequestsFor(models.emplace_back(NamedModule{path, load(path).module}).module);
     const Json result =
         profile(models, requests, {device(), parseEngine(engine_), seconds_, showProgress});
     if (!html_.empty()) saveText(renderHtml(result), html_);

@@ -8,10 +8,10 @@ namespace {
 class VerifyCommand final : public Command {
  public:
   explicit VerifyCommand(CLI::App& app) : Command(app) {
-    app.add_option("first", first_, "A TorchScript file")->required();
+    app.add_option("first", first_, "A TorchScript or .pt2 file")->required();
     app.add_option("second", second_, "The one to compare it with")->required();
     app.add_flag("--exact", exact_, "Allow no rounding difference");
-    addInputs(true);
+    addInputs();
     addDevice();
   }
 
@@ -26,7 +26,8 @@ class VerifyCommand final : public Command {
     };
     const Json verdict = compareModels(
         loader(first_), loader(second_),
-        [&](const torch::jit::Module& module) { return requestsFor(module); }, device(), exact_);
+        [&](const torch::jit::Module& module) { return someRequestsFor(module); }, device(),
+        exact_);
     show(verdict, printVerdict);
     return verdict["ok"] == true ? 0 : kMismatch;
   }

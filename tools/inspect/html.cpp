@@ -53,13 +53,13 @@ std::string summary(const Json& profile) {
                       : "",
                   escape(profile["device"]), profile["threads"].get<int>());
   html +=
-      "<table><tr><th>model<th>engine<th>p50 µs<th>p99 µs<th>nodes in graph<th>nodes "
+      "<table><tr><th>model<th>runs as<th>p50 µs<th>p99 µs<th>nodes in graph<th>nodes "
       "run<th>allocations";
   size_t index = 0;
   for (const Json& model : profile["models"]) {
     html += fmt::format(
         R"(<tr><td><span class="bar model{}" style="width:.8rem"></span> {}<td>{}<td>{:.1f}<td>{:.1f}<td>{}<td>{:g}<td>{:g})",
-        index++, escape(model["name"]), escape(model["engine"]), model["p50_us"].get<double>(),
+        index++, escape(model["name"]), escape(wayOf(model)), model["p50_us"].get<double>(),
         model["p99_us"].get<double>(), model["nodes_in_graph"].get<int64_t>(),
         model["nodes_run"].get<double>(), model["allocations"].get<double>());
   }
@@ -82,7 +82,8 @@ std::string latencies(const Json& models) {
     for (size_t m = 0; m < models.size(); ++m) {
       const Json& request = models[m]["requests"][i];
       html += bar(m, request["p50_us"], largest,
-                  fmt::format("p99 {:.1f} µs", request["p99_us"].get<double>()));
+                  fmt::format("p99 {:.1f} µs, {}", request["p99_us"].get<double>(),
+                              escape(wayOf(request))));
     }
   }
   return html + "</table>";

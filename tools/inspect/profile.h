@@ -16,12 +16,22 @@ struct ProfileOptions {
   Engine engine = Engine::Auto;
   double seconds = 2;
   std::function<void(std::string_view)> onStep;
+  // These take a rewrite of the first model.
+  bool withRemarks = true;
 };
 
-// Times one or two models, which are on the CPU, taking turns. A model that is not rewritten is
-// frozen, and if it is alone, is compared with its own rewrite.
+// Times one or two models, which are on the CPU, taking turns. A model that is not rewritten runs
+// in every stock way, and if it is alone, is compared with its own rewrite.
 Json profile(std::vector<NamedModule> models, const std::vector<Request>& requests,
              const ProfileOptions& options);
+
+// The first dimension of the first tensor in a result.
+std::optional<int64_t> batchOf(const c10::IValue& result);
+
+// Of a model or a request in a profile, such as "frozen, Static Runtime".
+inline std::string wayOf(const Json& timed) {
+  return timed["form"].get<std::string>() + ", " + timed["engine"].get<std::string>();
+}
 
 // One page that needs no other file.
 std::string renderHtml(const Json& profile);

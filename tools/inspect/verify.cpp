@@ -152,6 +152,11 @@ Json compareModels(const ModelMaker& first, const ModelMaker& second,
     compareOutcomes(firsts, seconds, comparison);
   }
   if (!errors.empty() && errors.size() == firsts.size()) {
+    if (device.is_cpu() && errors[0].find("PlacementType::DEVICE") != std::string::npos) {
+      throw NeedsGpu(
+          "the model's quantized tables were placed on a GPU, so it cannot run on the CPU. Verify "
+          "it with the device cuda.");
+    }
     throw Error(
         fmt::format("every request raises in both models, so nothing was verified. The first: {}. "
                     "Give requests that the model accepts.",

@@ -9,6 +9,11 @@ namespace recfuse {
 // only one of two need be in memory.
 using ModelMaker = std::function<torch::jit::Module()>;
 
+// The model's quantized tables were placed on a GPU, so FBGEMM runs it on no other device.
+struct NeedsGpu : Error {
+  using Error::Error;
+};
+
 // Runs both on a copy of each request in turn, and compares results, errors and writes to the
 // request. Unless `exact`, floats may differ by rounding. Raises Error if every request raised in
 // both, which would show nothing.

@@ -1,4 +1,4 @@
-"""Makes TorchScript recommendation models serve faster, with the same answers.
+"""Makes PyTorch recommendation models serve faster, with the same answers.
 
 Importing the package loads the ops, so that torch.jit.load can read a rewritten model.
 """
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from recfuse import _fakes as _fakes
 from recfuse._library import cmake_prefix_path, fb_library_path, serving_library_path
+from recfuse._lowering.source import ExportError, ExportWarning
 from recfuse._predictor import Predictor
 from recfuse._rewrite import MismatchError, explain, optimize, profile, verify
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from recfuse._regroup import RegroupAsDict
 
 __all__ = [
+    "ExportError",
+    "ExportWarning",
     "MismatchError",
     "Predictor",
     "cmake_prefix_path",

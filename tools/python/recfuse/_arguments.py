@@ -6,40 +6,38 @@ from typing import Any
 
 import torch
 
-Model = torch.jit.ScriptModule | str | os.PathLike[str]
 Requests = Sequence[Any] | Mapping[str, Any] | torch.Tensor | str | os.PathLike[str]
-
-
-def native_model(model: Model) -> Any:
-    if isinstance(model, str | os.PathLike):
-        return os.fspath(model)
-    if not isinstance(model, torch.jit.ScriptModule):
-        raise TypeError(
-            f"recfuse takes a TorchScript module or its path, not a {type(model).__name__}. "
-            "Pass torch.jit.script(model)."
-        )
-    return model._c
+# Marks a tuple of pairs that stands for a dict. tools/python/arguments.h has the same text.
+_BY_KEY = "recfuse: by key"
 
 
 def native_value(value: Any) -> Any:
     """torch cannot tell the type of an empty or mixed container, but can of any tuple."""
     if isinstance(value, Mapping):
-        if value and all(isinstance(item, torch.Tensor) for item in value.values()):
-            return dict(value)
-        return tuple((key, native_value(item)) for key, item in value.items())
+        return _BY_KEY, *((key, native_value(item)) for key, item in value.items())
+    if type(value).__module__ == "numpy" and not isinstance(value, float | str):
+        raise TypeError(
+            f"a request holds a numpy {type(value).__name__}. "
+            "Convert arrays with torch.from_numpy, and scalars with .item()."
+        )
     if isinstance(value, list | tuple):
         return tuple(native_value(item) for item in value)
     return value
 
 
 def native_requests(requests: Requests | None) -> Any:
-    """A path, or a tuple of requests. Anything but a list is a lone request."""
+    """A path, or a tuple of requests."""
     if isinstance(requests, str | os.PathLike):
         return os.fspath(requests)
-    listed = [] if requests is None else requests if isinstance(requests, list) else [requests]
-    natives = [native_value(request) for request in listed]
-    # Only a tuple is a list of arguments; a dict of tensors may still name them.
-    return tuple(
-        (native,) if isinstance(native, tuple) and not isinstance(request, tuple) else native
-        for request, native in zip(listed, natives, strict=True)
-    )
+    return tuple(map(_native_request, listed(requests)))
+
+
+def listed(requests: Any) -> list[Any]:
+    """Anything but a list is a lone request."""
+    return [] if requests is None else requests if isinstance(requests, list) else [requests]
+
+
+def _native_request(request: Any) -> Any:
+    """A tuple lists the arguments, and a dict may name them."""
+    native = native_value(request)
+    return native if isinstance(request, tuple | Mapping) else (native,)

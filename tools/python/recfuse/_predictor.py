@@ -1,17 +1,17 @@
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from recfuse._arguments import Model, Requests, native_model, native_requests, native_value
+from recfuse._arguments import Requests, native_value
+from recfuse._models import Model, take
 
-_ONLY_TENSORS = {torch.Tensor}
 _MOST_KEY_ORDERS = 64
 
 
 class Predictor:
-    """Serves one model to many threads; calls release the GIL.
+    """Serves one model to many threads. Call it as the module; calls release the GIL.
 
     It rewrites the model if need be, unless `rewrite` is false. `engine` is "static" for Static
     Runtime, "interpreter", or "auto" for the first where that is safe.
@@ -27,26 +27,23 @@ class Predictor:
         rewrite: bool = True,
     ) -> None:
         options = json.dumps({"device": str(device), "engine": engine, "rewrite": rewrite})
-        self._native = torch.classes.recfuse_tools.Predictor(
-            native_model(model), native_requests(example_inputs), options
-        )
-        self._run, self._run_dict = self._native.run, self._native.run_dict
-        self._key_numbers: dict[tuple[str, ...], int] = {}
+        taken = take(model, example_inputs)
+        self._native = torch.classes.recfuse_tools.Predictor(taken.model, taken.requests, options)
+        self._call = self._native.caller()._get_method("forward")
+        self._takes_dict = self._native.takes_dict_of_tensors()
+        self._calls_by_keys: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
-    def __call__(self, *arguments: Any) -> Any:
-        if arguments and type(first := arguments[0]) is dict:
-            keys, values = tuple(first), list(first.values())
-            number = self._key_numbers.get(keys, None) or self._number_of(keys)
-            if number and set(map(type, values)) == _ONLY_TENSORS:
-                others = native_value(arguments[1:]) if len(arguments) > 1 else None
-                return self._run_dict(number - 1, values, others)
-        return self._run(native_value(arguments))
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if self._takes_dict and arguments and type(first := arguments[0]) is dict:
+            keys = tuple(first)
+            if call := self._calls_by_keys.get(keys) or self._call_for(keys):
+                return call(*first.values(), *arguments[1:], **named)
+        return self._call(*arguments, **named)
 
-    def _number_of(self, keys: tuple[Any, ...]) -> int:
-        """From 1, or 0 if these keys get none."""
-        if len(self._key_numbers) < _MOST_KEY_ORDERS and set(map(type, keys)) == {str}:
-            self._key_numbers[keys] = self._native.add_keys(list(keys)) + 1
-        return self._key_numbers.get(keys, 0)
+    def _call_for(self, keys: tuple[Any, ...]) -> Callable[..., Any] | None:
+        if len(self._calls_by_keys) < _MOST_KEY_ORDERS and set(map(type, keys)) == {str}:
+            self._calls_by_keys[keys] = self._native.caller_for(list(keys))._get_method("forward")
+        return self._calls_by_keys.get(keys)
 
     def update(
         self, weights: Mapping[str, torch.Tensor], *, rows: Mapping[str, torch.Tensor] | None = None

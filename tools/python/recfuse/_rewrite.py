@@ -1,15 +1,17 @@
-"""The four subcommands as functions. Results are the dicts that --json prints."""
+"""The subcommands as functions. Results are the dicts that --json prints."""
 
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.jit._recursive import wrap_cpp_module
 
-from recfuse._arguments import Model, Requests, native_model, native_requests
+from recfuse._arguments import Requests
 from recfuse._library import tools
+from recfuse._models import Model, Taken, keep_extra_files, take
 
 Result = dict[str, Any]
 
@@ -19,8 +21,7 @@ class MismatchError(RuntimeError):
 
 
 def _rewrite(
-    model: Model,
-    inputs: Requests | None,
+    taken: Taken,
     stock_ops: bool,
     passes: Sequence[str],
     skip: Sequence[str],
@@ -30,7 +31,7 @@ def _rewrite(
     names = {"passes": passes, "skip": skip, "preserve": preserve}
     lists = {key: [each] if isinstance(each, str) else list(each) for key, each in names.items()}
     options = json.dumps({"stock_ops": stock_ops, "exact": exact, **lists})
-    rewritten, report = tools.optimize(native_model(model), native_requests(inputs), options)
+    rewritten, report = tools.optimize(taken.model, taken.requests, options)
     module = (
         rewritten if isinstance(rewritten, torch.jit.ScriptModule) else wrap_cpp_module(rewritten)
     )
@@ -47,19 +48,25 @@ def optimize(
     preserve: Sequence[str] = (),
     exact: bool = False,
     check: bool = True,
+    device: str = "cpu",
 ) -> torch.jit.ScriptModule:
     """Returns a faster module with the same answers. `module` stays as it was.
 
     `example_inputs` is a list of argument tuples for forward. They guide the rewrite, and with
-    `check` they verify it, on copies of both modules; a difference raises MismatchError.
+    `check` they verify it on `device`, on copies of both; a difference raises MismatchError.
     `preserve` names attributes that the server will set, such as "head.temperature".
     Sums may round in another way than the original's, unless `exact`.
     """
-    rewritten, _ = _rewrite(module, example_inputs, stock_ops, passes, skip, preserve, exact)
-    if check and example_inputs is not None and native_requests(example_inputs):
-        verdict = _verify(module, rewritten, example_inputs, device="cpu", exact=False, eval=True)
-        if not verdict["ok"]:
+    taken = take(module, example_inputs)
+    rewritten, _ = _rewrite(taken, stock_ops, passes, skip, preserve, exact)
+    if check and taken.requests:
+        verdict = _verify(taken, rewritten._c, device=str(device), exact=False, for_optimize=True)
+        if "skipped" in verdict:
+            warnings.warn(f"not verified: {verdict['skipped']}", stacklevel=2)
+        elif not verdict["ok"]:
             raise MismatchError("; ".join(verdict["differences"][:5]))
+    if taken.extra_files:
+        keep_extra_files(rewritten, taken.extra_files)
     return rewritten
 
 
@@ -74,22 +81,22 @@ def explain(
     exact: bool = False,
 ) -> Result:
     """What optimize would do: node counts, the guard, and a remark for each (near) match."""
-    return _rewrite(module, example_inputs, stock_ops, passes, skip, preserve, exact)[1]
+    return _rewrite(take(module, example_inputs), stock_ops, passes, skip, preserve, exact)[1]
 
 
 def verify(
     first: Model, second: Model, inputs: Requests, *, device: str = "cpu", exact: bool = False
 ) -> Result:
     """Compares copies of two models on `inputs`. The result's "ok" says whether they agree."""
-    return _verify(first, second, inputs, device=str(device), exact=exact, eval=False)
+    taken, other = take(first, inputs), take(second, inputs).model
+    return _verify(taken, other, device=str(device), exact=exact, for_optimize=False)
 
 
-def _verify(first: Model, second: Model, inputs: Requests, **options: object) -> Result:
-    requests = native_requests(inputs)
-    if not requests:
+def _verify(first: Taken, second: Any, **options: object) -> Result:
+    if not first.requests:
         raise ValueError("verify needs at least one request")
     result: Result = json.loads(
-        tools.verify(native_model(first), native_model(second), requests, json.dumps(options))
+        tools.verify(first.model, second, first.requests, json.dumps(options))
     )
     return result
 
@@ -105,13 +112,17 @@ def profile(
     html: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Times two models side by side. Without `after`, `before` is compared with its rewrite."""
-    requests = native_requests(inputs)
+    for given in (before, after, inputs):
+        if html is not None and _is_same_file(html, given):
+            raise ValueError(f"{html} would replace the input {given}. Name another output.")
+    given_models = [model for model in (before, after) if model is not None]
+    taken = [take(model, inputs) for model in given_models]
+    models, requests = tuple(each.model for each in taken), taken[0].requests
     if not requests:
         raise ValueError("profile needs at least one request")
-    models = tuple(native_model(model) for model in (before, after) if model is not None)
     names = [
-        model if isinstance(model, str) else label
-        for model, label in zip(models, ("model", "second model"), strict=False)
+        os.fspath(model) if isinstance(model, str | os.PathLike) else label
+        for model, label in zip(given_models, ("model", "second model"), strict=False)
     ]
     options = {
         "names": names,
@@ -122,3 +133,8 @@ def profile(
     }
     result: Result = json.loads(tools.profile(models, requests, json.dumps(options)))
     return result
+
+
+def _is_same_file(*paths: Any) -> bool:
+    exist = all(isinstance(path, str | os.PathLike) and os.path.exists(path) for path in paths)
+    return exist and os.path.samefile(*paths)

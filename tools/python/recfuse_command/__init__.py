@@ -35,4 +35,5 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(2)
     program = native_root() / "bin" / "recfuse"
+    os.environ.setdefault("RECFUSE_PYTHON", sys.executable)
     os.execv(program, [str(program), *sys.argv[1:]])

@@ -1,0 +1,139 @@
+// Predictor, for Python. A request comes through a method with forward's own schema, so torch
+// converts it once, and just as it would for the module.
+#include <ATen/core/builtin_function.h>
+#include <torch/custom_class.h>
+#include <torch/library.h>
+
+#include "tools/inspect/profile.h"
+#include "tools/inspect/timing.h"
+#include "tools/python/arguments.h"
+
+namespace recfuse {
+namespace {
+
+bool holdsClass(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::ClassType ||
+         std::ranges::any_of(type->containedTypes(), holdsClass);
+}
+
+// A class only points to its methods.
+struct MethodOwner : torch::CustomClassHolder {
+  explicit MethodOwner(std::unique_ptr<torch::jit::Function> method) : method(std::move(method)) {}
+  std::unique_ptr<torch::jit::Function> method;
+};
+
+// A module with no state, whose forward is `serve`.
+IValue moduleThatCalls(std::vector<c10::Argument> parameters,
+                       std::function<IValue(Request)> serve) {
+  Module module(c10::QualifiedName("__torch__.recfuse.Predictor"));
+  parameters.insert(parameters.begin(), c10::Argument("self", module.type()));
+  auto forward = std::make_unique<torch::jit::BuiltinOpFunction>(
+      c10::QualifiedName("__torch__.recfuse.Predictor.forward"),
+      c10::FunctionSchema("forward", "", std::move(parameters),
+                          {c10::Argument("", c10::AnyType::get())}),
+      [serve = std::move(serve)](torch::jit::Stack& stack) {
+        stack.erase(stack.begin());
+        IValue result = serve(std::exchange(stack, {}));
+        stack.push_back(std::move(result));
+      });
+  module.type()->addMethod(forward.get());
+  module.register_attribute(
+      "owner", c10::CapsuleType::get(),
+      IValue::make_capsule(c10::make_intrusive<MethodOwner>(std::move(forward))));
+  return module._ivalue();
+}
+
+class BoundPredictor : public torch::CustomClassHolder {
+ public:
+  BoundPredictor(const IValue& model, const IValue& samples, const std::string& optionsText)
+      : BoundPredictor(moduleOf(model), samples, Json::parse(optionsText), 0) {}
+
+  // Whether callerFor() applies.
+  bool takesDictOfTensors() const {
+    const auto type = c10::DictType::create(c10::StringType::get(), c10::TensorType::get());
+    return !parameters().empty() && *parameters()[0].type() == *type &&
+           std::ranges::none_of(parameters(), holdsClass, &c10::Argument::type);
+  }
+
+  // It takes objects as they come, since a loaded model's classes are not those of Python.
+  IValue caller() const {
+    bool fits = true;
+    std::vector<c10::Argument> taken = parameters().vec();
+    for (c10::Argument& each : taken) {
+      if (!holdsClass(each.type())) continue;
+      each = each.cloneWithType(c10::AnyType::get());
+      fits = false;
+    }
+    return moduleThatCalls(taken, [predictor = predictor_, fits](Request request) {
+      return (*predictor)(fits ? std::move(request) : fitRequest(request, predictor->module()));
+    });
+  }
+
+  // Takes the values of the first argument one by one, since torch is slow to convert a dict.
+  IValue callerFor(const std::vector<std::string>& keys) const {
+    std::vector<c10::Argument> taken;
+    for (const std::string& key : keys)
+      taken.emplace_back(parameters()[0].name() + "['" + key + "']", c10::TensorType::get());
+    taken.insert(taken.end(), parameters().begin() + 1, parameters().end());
+    return moduleThatCalls(
+        taken, [predictor = predictor_, keys = c10::fmap<IValue>(keys)](Request values) {
+          c10::impl::GenericDict dict(c10::StringType::get(), c10::TensorType::get());
+          dict.reserve(keys.size());
+          for (size_t i = 0; i < keys.size(); ++i) dict.insert(keys[i], std::move(values[i]));
+          values.erase(values.begin(), values.begin() + std::ssize(keys));
+          values.insert(values.begin(), std::move(dict));
+          return (*predictor)(std::move(values));
+        });
+  }
+
+  // Each is a name, the values, and the rows or None.
+  void update(const IValue& given) {
+    predictor_->update(c10::fmap(given.toTupleRef().elements().vec(), [](const IValue& each) {
+      const auto& fields = each.toTupleRef().elements();
+      return WeightUpdate{fields.at(0).toStringRef(), fields.at(1).toTensor(),
+                          fields.at(2).toOptional<at::Tensor>()};
+    }));
+  }
+  std::string engineNote() const { return predictor_->engineNote(); }
+  std::vector<double> time(const IValue& arguments, int64_t calls) const {
+    return timeCalls(*predictor_, fit(arguments), calls, device_);
+  }
+  std::vector<int64_t> allocations(const IValue& arguments) const {
+    const Allocations counted = countAllocations(*predictor_, fit(arguments));
+    return {counted.count, counted.peakBytes};
+  }
+
+ private:
+  BoundPredictor(const Module& module, const IValue& samples, const Json& options, int /*overload*/)
+      : device_(deviceOf(options)),
+        predictor_(std::make_shared<Predictor>(
+            module, PredictorOptions{parseEngine(options.at("engine")), device_,
+                                     options.at("rewrite"), requestsOf(samples, module)})) {}
+
+  c10::ArrayRef<c10::Argument> parameters() const {
+    const auto& schema = predictor_->module().get_method("forward").function().getSchema();
+    return c10::ArrayRef(schema.arguments()).slice(1);
+  }
+  Request fit(const IValue& arguments) const {
+    return fitRequest(withDicts(arguments).toTupleRef().elements().vec(), predictor_->module());
+  }
+
+  c10::Device device_;
+  std::shared_ptr<Predictor> predictor_;
+};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(recfuse_tools, library) {
+  library.class_<BoundPredictor>("Predictor")
+      .def(torch::init<IValue, IValue, std::string>())
+      .def("takes_dict_of_tensors", &BoundPredictor::takesDictOfTensors)
+      .def("caller", &BoundPredictor::caller)
+      .def("caller_for", &BoundPredictor::callerFor)
+      .def("update", &BoundPredictor::update)
+      .def("engine_note", &BoundPredictor::engineNote)
+      .def("time", &BoundPredictor::time)
+      .def("allocations", &BoundPredictor::allocations);
+}
+
+}  // namespace recfuse

@@ -25,6 +25,17 @@ bool holdsNamedTuple(const TypePtr& type) {
          std::ranges::any_of(type->containedTypes(), holdsNamedTuple);
 }
 
+const TypePtr& resultTypeOf(const jit::Method& method) {
+  return method.function().getSchema().returns()[0].type();
+}
+
+// Whether the graph makes a named tuple that the declared result does not show.
+bool hidesNames(Graph& graph, const TypePtr& result) {
+  return !holdsNamedTuple(result) && std::ranges::any_of(allNodes(graph.block()), [](Node* node) {
+    return node->kind() == c10::prim::TupleConstruct && holdsNamedTuple(node->output()->type());
+  });
+}
+
 // Static Runtime builds every tuple without its names.
 IValue withNames(const IValue& value, const TypePtr& type) {
   if (value.isNone() || !holdsNamedTuple(type)) return value;
@@ -91,6 +102,8 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
       const bool cautious = options.engine == Engine::Auto;
       const std::shared_ptr<Graph> planned = fastPathOf(parts.module);
       refusal = objectionToStaticRuntime(*planned, cautious);
+      if (!refusal && cautious && hidesNames(*planned, resultTypeOf(*parts.forward)))
+        refusal = "Static Runtime would lose the names of a prim::TupleConstruct";
       if (!refusal) parts.pool = std::make_unique<RuntimePool>(planned);
       parts.retries = cautious;
     }
@@ -116,8 +129,7 @@ c10::IValue Predictor::operator()(Request request) const {
     try {
       const c10::IValue result = parts_->pool->run(request);
       if (result.isTuple())
-        return withNames(result.toTupleRef().elements()[0],
-                         forward.getSchema().returns()[0].type());
+        return withNames(result.toTupleRef().elements()[0], resultTypeOf(*parts_->forward));
     } catch (const std::exception&) {
       // Some kernels refuse what the interpreter takes.
       if (!parts_->retries) throw;

@@ -47,7 +47,7 @@ class Case:
         """With a dynamic batch. The example's is not the width of any layer."""
         example = self.request(41)
         batch = torch.utils._pytree.tree_map(lambda _: {0: torch.export.Dim.DYNAMIC}, example)
-        return torch.export.export(self.portable or self.model, (example,), dynamic_shapes=(batch,))
+        return torch.export.export(self.model, (example,), dynamic_shapes=(batch,))
 
     @property
     def workload(self) -> Workload:

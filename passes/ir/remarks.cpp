@@ -72,7 +72,8 @@ void Remarks::add(const Node* node, bool applied, std::string message) {
   // A line that was lowered from torch.export ends in "# at model.py:27: code".
   constexpr std::string_view kMark = "  # at ";
   const size_t mark = text.find(kMark);
-  if (const size_t code = text.find(": ", mark); !source->filename() && code != std::string::npos) {
+  if (const size_t code = text.find(": ", mark);
+      source->filename() == "<string>" && code != std::string::npos) {
     remark.location = text.substr(mark + kMark.size(), code - mark - kMark.size());
     text.erase(0, code + 1);
   }

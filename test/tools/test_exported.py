@@ -38,7 +38,8 @@ def model():
 
 
 def exported(model, batch=Dim.DYNAMIC):
-    return export(model, (request(6),), dynamic_shapes=({key: {0: batch} for key in request(1)},))
+    shapes = ({key: {0: batch} for key in request(1)},)
+    return export(model, (request(6),), dynamic_shapes=shapes)
 
 
 @pytest.mark.parametrize("form", ["program", "core ATen", "path", "eager"])
@@ -90,6 +91,10 @@ def data_dependent(self, x):
     return torch.ones(size) * x.sum()
 
 
+def splits(self, x):
+    return [each.sum() for each in x.view(-1).split(torch.ones_like(x).long().sum(0).tolist())]
+
+
 def counts(self, x):
     self.count += 1
     return x.mul_(2) + self.count
@@ -110,6 +115,7 @@ BODIES = {
     "cond": lambda _, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "einsum": lambda _, x: torch.einsum("bi,bj->bij", x, x).norm(dim=(1, 2)),
     "data dependent": data_dependent,
+    "splits": splits,
     "no_grad": without_gradients,
     "writes": counts,
 }
@@ -125,6 +131,21 @@ def test_kinds_of_nodes(body, decomposed):
         ours = torch.randn(batch, 4)
         theirs = ours.clone()
         torch.testing.assert_close((fast(ours), ours), (original(theirs), theirs))
+
+
+def test_checks_of_listed_sizes_stay():
+    class Splits(nn.Module):
+        def forward(self, values, lengths):
+            sizes = lengths.tolist()
+            torch._check(sizes[0] <= 3)
+            return values.split(sizes)
+
+    example = torch.ones(5), torch.tensor([2, 3])
+    fast = recfuse.optimize(export(Splits(), example, dynamic_shapes=(BATCH, None)))
+    assert [len(each) for each in fast(torch.ones(7), torch.tensor([3, 4]))] == [3, 4]
+    for lengths in ([4, 3], [-1, 8], [3, 3]):
+        with pytest.raises((RuntimeError, torch.jit.Error)):
+            fast(torch.ones(7), torch.tensor(lengths))
 
 
 def test_refusal_names_the_op_and_the_line(tmp_path):
@@ -172,7 +193,10 @@ def test_public_models_answer_at_other_batch_sizes(tmp_path, name):
     torch.export.save(case.exported(), tmp_path / "model.pt2")
     samples = case.workload.samples()
     kinds = recfuse.explain(tmp_path / "model.pt2", samples)["fast_path"]
-    assert not [kind for kind in kinds if kind.startswith(("aten::embedding", "aten::linear"))]
+    assert not [
+        kind for kind in kinds if kind.startswith(("aten::embedding", "aten::linear", "prim::If"))
+    ]
     fast = reloaded(recfuse.optimize(tmp_path / "model.pt2", samples))
-    for fields in map(case.request, (1, 5, 130)):
+    # Export's own check refuses one item of this model.
+    for fields in map(case.request, (2 if name == "torchrec_dlrm" else 1, 5, 130)):
         torch.testing.assert_close(fast(fields), case.model(fields))

@@ -15,10 +15,13 @@ from tools.public_models import CASES, build
 from tools.rankers import RANKERS
 from tools.workloads import WORKLOADS
 
+# Export may refuse a batch of 1.
+_BATCHES = (2, *BATCHES[1:])
+
 
 def exported(settings: Settings) -> None:
     heading(
-        "Time from a .pt2, over that from TorchScript", "model", *(f"batch {b}" for b in BATCHES)
+        "Time from a .pt2, over that from TorchScript", "model", *(f"batch {b}" for b in _BATCHES)
     )
     lineups = []
     for name in settings.choose(CASES, ["rechub_dssm"]):
@@ -33,7 +36,9 @@ def exported(settings: Settings) -> None:
                 for route, model in routes.items()
             }
         lineups.append(Lineup(name, case.model, ways))
-        races = [lineups[-1].race(b, case.workload.arguments(b), settings.seconds) for b in BATCHES]
+        races = [
+            lineups[-1].race(b, case.workload.arguments(b), settings.seconds) for b in _BATCHES
+        ]
         row(name, *(ratio(*times.values()) for times in races))
     print_failures(lineups)
 

@@ -75,11 +75,13 @@ class Inputs:
 
     def any_other_dtype(self) -> str:
         """Whether a tensor has another dtype than it had for export."""
-        total = "0"
+        # A branch for each, since that is what the guard can take over.
+        found = self._source.let("False")
         for node, variable in self.variables.items():
             if isinstance(seen := node.meta.get("val"), torch.Tensor):
-                total = self._source.let(f"{total} + int({variable}.dtype != {seen.dtype})")
-        return self._source.let(f"{total} > 0")
+                with self._source.block(f"if {variable}.dtype != {seen.dtype}"):
+                    self._source.add(f"{found} = True")
+        return found
 
     def _require(self, condition: str, wanted: str) -> None:
         self._source.require(condition, f"the model was exported for requests where {wanted}")

@@ -3,11 +3,13 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
+from recfuse._lowering.needs import listed_tensor, needed_nodes, reads_lists
 from recfuse._lowering.source import Source, literal, refusal, type_of
 
 # A variable, or for a node of many results, a list of them.
@@ -55,6 +57,7 @@ _RESPELLED = {
     "aten::sym_storage_offset": "{self}.storage_offset()",
     "aten::_local_scalar_dense": "{self}.item()",
     "aten::alias": "{self}",
+    "aten::detach_": "{self}.detach()",
     "aten::lift_fresh_copy": "{self}.clone()",
     "aten::_unsafe_view": "{self}.view({size})",
     "aten::_softmax": "torch.softmax({self}, {dim})",
@@ -67,18 +70,30 @@ _RESPELLED = {
         "torch.layer_norm({input}, {normalized_shape}, {weight}, {bias}, {eps})"
     ),
 }
+_BAGS = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
 _NUMBERS = ("bool", "int", "float")
+
+
+def _is_plain_cast(given: dict[str, Any]) -> bool:
+    usual = {"layout": torch.strided, "pin_memory": False, "non_blocking": False}
+    return given.get("dtype") is not None and all(
+        name in ("self", "dtype", "device") or value in (None, usual.get(name))
+        for name, value in given.items()
+    )
 
 
 class Nodes:
     def __init__(self, source: Source, any_other_dtype: str) -> None:
         self._source, self._any_other_dtype = source, any_other_dtype
         self._values: dict[Node, Value] = {}
+        self._reads_lists: dict[Graph, bool] = {}
 
     def lower(self, module: GraphModule, inputs: Sequence[Value]) -> list[Value]:
         """Returns the graph's results."""
         self._values |= zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        for node in module.graph.nodes:
+        needed = needed_nodes(module.graph)
+        self._reads_lists[module.graph] = reads_lists(module.graph)
+        for node in filter(needed.__contains__, module.graph.nodes):
             if node.op == "get_attr":
                 self._values[node] = getattr(module, node.target)
             elif node.op not in ("placeholder", "output"):
@@ -94,6 +109,8 @@ class Nodes:
             return self._values[argument]
         if not isinstance(argument, list | tuple):
             return literal(argument)
+        if (tensor := listed_tensor(argument)) and self._reads_lists[tensor.graph]:
+            return f"torch.jit.annotate(List[int], {self._values[tensor]}.tolist())"
         items = f"[{', '.join(map(self._text, argument))}]"
         if wanted is None or (argument and None not in argument):
             return items
@@ -121,9 +138,14 @@ class Nodes:
         texts = {name: self._text(each, parameters[name].type) for name, each in given.items()}
         if self._check(node, op.name(), given, texts):
             return None
-        if op.name() == "aten::_to_copy" and given.keys() == {"self", "dtype"}:
-            cast = node.meta["val"].dtype != given["self"].meta["val"].dtype
-            return self._assign(node, "{self}.to({dtype}, copy={0})".format(not cast, **texts))
+        if op.name() == "aten::_to_copy" and _is_plain_cast(given):
+            before, after = given["self"].meta["val"], node.meta["val"]
+            place = f"{texts['device']}, " if given.get("device") else ""
+            copy = before.dtype == after.dtype
+            return self._assign(node, f"{texts['self']}.to({place}{after.dtype}, copy={copy})")
+        if op.name() in _BAGS and given.get("padding_idx", -1) < 0:
+            op = torch.ops.aten.embedding_bag.default
+            texts.pop("padding_idx", None)
         many = len(op._schema.returns) > 1
         others_are_used = many and any(user.args[1] != 0 and user.users for user in node.users)
         if op.name() in _RESPELLED and not others_are_used:
@@ -159,8 +181,9 @@ class Nodes:
                 continue
             message = given.get("assert_msg") or f"the model was exported for another {name}"
             # It cannot fail otherwise, and a use of the tensor would keep that from being fused.
-            excuse = f"not {self._any_other_dtype} or " if name == "dtype" else ""
-            self._source.require(excuse + condition.format_map(texts), message, node)
+            unless_usual = self._source.block(f"if {self._any_other_dtype}", node)
+            with unless_usual if name == "dtype" else nullcontext():
+                self._source.require(condition.format_map(texts), message, node)
         return conditions is not None
 
     def _cond(self, node: Node, test: Any, yes: Node, no: Node, operands: Sequence[Any]) -> Value:

@@ -137,6 +137,9 @@ def _built(tree: Any, source: Source) -> _Result:
     if isinstance(tree, dict):
         whole = dict(zip(tree, seen, strict=True))
         text = f"{{{', '.join(f'{literal(k)}: {v}' for k, v in zip(tree, texts, strict=True))}}}"
+    # An annotation would hide the names of a tuple.
+    if seen and all(isinstance(each, tuple) for each in seen):
+        return _Result(text, whole)
     return _Result(f"torch.jit.annotate({type_of(whole)}, {text})", whole)
 
 

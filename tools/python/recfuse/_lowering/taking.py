@@ -3,10 +3,13 @@
 import copy
 import importlib
 import inspect
+import re
 import warnings
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
+from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
 from recfuse._lowering.inputs import parameters_of
@@ -22,6 +26,7 @@ from recfuse._lowering.source import ExportError, ExportWarning, origin
 
 # Positional and named arguments.
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+_REFUSES_ONE = re.compile(r"(!= 1|>= 2)$")
 
 
 @dataclass
@@ -76,7 +81,7 @@ def from_eager(model: nn.Module, samples: list[Any]) -> Lowered:
         if model.training:
             model.eval()
         try:
-            program = torch.export.export(model, arguments, named, dynamic_shapes=shapes)
+            program = _exported(model, arguments, named, shapes)
         except Exception as error:
             raise ExportError(
                 f"torch.export cannot export the model: {_gist(error)}. "
@@ -86,6 +91,17 @@ def from_eager(model: nn.Module, samples: list[Any]) -> Lowered:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def _exported(model: nn.Module, arguments: Any, named: Any, shapes: Any) -> ExportedProgram:
+    export = partial(torch.export.export, model, arguments, named, dynamic_shapes=shapes)
+    program = export()
+    if not any(map(_REFUSES_ONE.search, getattr(program, "_guards_code", []))):
+        return program
+    # Export took each size to be over 1. Without that it can take more sizes, but fewer models.
+    with suppress(Exception), symbolic_config.patch(backed_size_oblivious=True):
+        return export()
+    return program
 
 
 def _gist(error: BaseException) -> str:
@@ -126,7 +142,8 @@ def _checked(program: ExportedProgram, original: Any, calls: list[Call]) -> Lowe
             lines = str(error).strip().splitlines()
             cause = " ".join(lines[:5]) if isinstance(error, AssertionError) else lines[-1]
             raise ExportError(
-                f"exported and lowered, the model does not repeat its answer to sample {i}: {cause}"
+                f"exported and lowered, the model does not repeat its answer to sample {i}: {cause}. "
+                "Script or trace the model instead."
             ) from error
     return Lowered(module, samples)
 

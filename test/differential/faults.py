@@ -78,9 +78,9 @@ FAULTS = [
         "return output != nullptr;",
     ),
     Fault(
-        "passes/fusions/offsets/group_offsets.cpp",
-        "rewriter.aliases.canMove(scan, members[0])",
-        "scan->owningBlock() == members[0]->owningBlock()",
+        "passes/fusions/independent_groups.cpp",
+        "aliases.canMove(member.node, place)",
+        "member.node->owningBlock() == place->owningBlock()",
     ),
     Fault(
         "passes/fusions/request/gather_dict_reads.cpp",

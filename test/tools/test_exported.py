@@ -111,6 +111,10 @@ BODIES = {
     "many results": lambda _, x: [*x.topk(2)[:1], *x.split(4, 1), *x.chunk(2, 1), x.max(1)[0]],
     "indexing": lambda _, x: (x[:, torch.tensor([2, 0])], x[x > 0], x[None, ..., -1]),
     "casts": lambda _, x: (x.long().float().half(), torch.arange(x.size(0)), x.to(torch.bool)),
+    "bools": lambda _, x: (torch.where(x > 0, True, False) & True, torch.full(x.shape, True)),
+    "bfloat16": lambda _, x: nn.functional.linear(
+        x.bfloat16(), torch.eye(4).bfloat16() / 3, x[0].bfloat16()
+    ),
     "numbers": lambda _, x: (x + 1, x.size(0), None),
     "cond": lambda _, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "einsum": lambda _, x: torch.einsum("bi,bj->bij", x, x).norm(dim=(1, 2)),
@@ -148,6 +152,49 @@ def test_checks_of_listed_sizes_stay():
             fast(torch.ones(7), torch.tensor(lengths))
 
 
+def test_eager_model_refuses_what_its_export_would_get_wrong():
+    def centres(_, fields):
+        x = torch.cat(list(fields.values()), 1)
+        return x - x.mean(0) * torch.tensor(0.5).to(x.dtype) if x.size(0) > 1 else x
+
+    def fields(batch):
+        return {"a": torch.rand(batch, 2), "b": torch.rand(batch, 2)}
+
+    fast, usual = recfuse.optimize(Calls(centres), [(fields(4),)]), fields(3)
+    torch.testing.assert_close(fast(usual), centres(None, usual))
+    for other in (fields(1), dict(reversed(usual.items())), usual | {"a": usual["a"].half()}):
+        with pytest.raises(torch.jit.Error, match="was exported for requests where"):
+            fast(other)
+
+
+def test_eager_model_refuses_an_empty_size_only_if_it_branches_on_it():
+    class Pools(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bag = nn.EmbeddingBag(5, 2)
+
+        def forward(self, ids, offsets, history):
+            mean = history.mean(0) if history.numel() > 0 else history.new_zeros(2)
+            return self.bag(ids, offsets) + mean
+
+    model, ids, history = Pools(), torch.tensor([1, 4, 2]), torch.rand(4, 2)
+    fast = recfuse.optimize(model, [(ids, torch.tensor([0, 2]), history)])
+    no_ids = ids[:0], torch.tensor([0, 0]), history
+    torch.testing.assert_close(fast(*no_ids), model(*no_ids))
+    with pytest.raises(torch.jit.Error, match=r"where history.size\(0\) > 0"):
+        fast(ids, torch.tensor([0, 2]), history[:0])
+
+
+def test_eager_arguments_keep_their_positions():
+    class Skips(nn.Module):
+        def forward(self, a, b=None, c=None):
+            return a - c if b is None else a * b
+
+    a, c = torch.rand(2, 3)
+    fast = recfuse.optimize(Skips(), [{"c": c, "a": a}])
+    torch.testing.assert_close([fast(a, None, c), fast(a, b=None, c=c)], [a - c] * 2)
+
+
 def test_refusal_names_the_op_and_the_line(tmp_path):
     class Reinterprets(nn.Module):
         def forward(self, x):
@@ -162,7 +209,7 @@ def test_refusal_names_the_op_and_the_line(tmp_path):
 
 
 def test_fixed_batch_gets_a_warning(model):
-    with pytest.warns(recfuse.ExportWarning, match="fixes every size"):
+    with pytest.warns(recfuse.ExportWarning, match="fixes the batch"):
         recfuse.optimize(export(model, (request(4),)))
 
 

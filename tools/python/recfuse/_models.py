@@ -32,7 +32,7 @@ def take(model: Model, requests: Requests | None) -> Taken:
         if extra_files is not None:
             return Taken(model, native_requests(requests), extra_files)
     # Only here, since it takes seconds to import torch.export's loader.
-    from recfuse._lowering import taking
+    from recfuse._lowering import eager, taking
 
     if isinstance(model, str):
         lowered = taking.from_file(model)
@@ -40,7 +40,7 @@ def take(model: Model, requests: Requests | None) -> Taken:
         lowered = taking.from_program(model)
     elif isinstance(model, nn.Module) and listed(requests):
         saved = torch.load(requests) if isinstance(requests, str | os.PathLike) else requests
-        lowered, requests = taking.from_eager(model, listed(saved)), None
+        lowered, requests = eager.from_eager(model, listed(saved)), None
     else:
         raise TypeError(
             f"recfuse cannot take a {type(model).__name__} alone. Pass an eager module with sample "

@@ -14,6 +14,16 @@ from recfuse._lowering.conditions import translated
 from recfuse._lowering.source import ExportError, Source, literal, type_of
 
 
+@dataclass(frozen=True)
+class Demands:
+    """What a request must share with the example, though the program does not check it."""
+
+    dtypes: bool = False
+    key_order: bool = False
+    # The symbols of sizes that must not be 0.
+    not_empty: frozenset[Any] = frozenset()
+
+
 @dataclass
 class _Input:
     node: Node
@@ -40,7 +50,17 @@ def parameters_of(program: ExportedProgram) -> dict[str, Any]:
     return dict(zip(names, positional, strict=False)) | named
 
 
-def annotation(name: str, tree: Any) -> str:
+def annotations(parameters: dict[str, Any]) -> list[str]:
+    """Arguments at the end that were None may be left out."""
+    texts: list[str] = []
+    is_optional = True
+    for name, tree in reversed(parameters.items()):
+        is_optional = is_optional and isinstance(tree, _Input) and tree.seen is None
+        texts.append(_annotation(name, tree) + (" = None" if is_optional else ""))
+    return texts[::-1]
+
+
+def _annotation(name: str, tree: Any) -> str:
     def seen(part: Any) -> Any:
         if isinstance(part, dict):
             return {key: seen(item) for key, item in part.items()}
@@ -57,9 +77,9 @@ def annotation(name: str, tree: Any) -> str:
 
 
 class Inputs:
-    def __init__(self, program: ExportedProgram, source: Source) -> None:
+    def __init__(self, program: ExportedProgram, source: Source, demands: Demands) -> None:
         self.variables: dict[Node, Any] = {}
-        self._program, self._source = program, source
+        self._program, self._source, self._demands = program, source, demands
         # The variables for what export's conditions refer to.
         self._known: dict[str, str] = {}
         self._places: dict[str, str] = {}
@@ -94,6 +114,11 @@ class Inputs:
             return
         if not isinstance(tree, tuple):
             self._require(f"len({variable}) == {len(tree)}", f"{place} has {len(tree)} items")
+        if isinstance(tree, dict) and len(tree) > 1 and self._demands.key_order:
+            keys = f"[{', '.join(map(literal, tree))}]"
+            self._require(
+                f"{variable}.keys() == {keys}", f"{place} has its keys in the samples' order"
+            )
         for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
             steps = [f"[{key!r}]", *([f".{tree._fields[key]}"] if hasattr(tree, "_fields") else [])]
             item = self._source.let(f"{variable}[{literal(key)}]")
@@ -104,6 +129,8 @@ class Inputs:
             # Beside a None, its type is optional.
             variable = self._source.let(f"torch.jit._unwrap_optional({variable})")
             self._require(f"{variable}.dim() == {seen.dim()}", f"{place}.dim() == {seen.dim()}")
+            if self._demands.dtypes:
+                self._require(f"{variable}.dtype == {seen.dtype}", f"{place} is {seen.dtype}")
             for i, size in enumerate(seen.shape):
                 self._check_size(f"{variable}.size({i})", size, f"{place}.size({i})")
         elif isinstance(seen, torch.SymInt):
@@ -130,6 +157,8 @@ class Inputs:
     def _bind(self, symbol: Any, actual: str, place: str) -> None:
         variable = self._known[symbol.name] = self._source.let(actual)
         self._places[symbol.name] = place
+        if symbol in self._demands.not_empty:
+            self._require(f"{variable} > 0", f"{place} > 0")
         if (bounds := self._program.range_constraints.get(symbol)) is None:
             return
         # Export takes any dynamic size to be at least 2, but lets 0 and 1 pass.

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 _aten = torch.ops.aten
 _ITEMS = (_aten.item.default, _aten._local_scalar_dense.default)
-_ARITHMETIC = {
+_ARITHMETIC: dict[Any, Any] = {
     operator.add: operator.add,
     operator.sub: operator.sub,
     operator.mul: operator.mul,
@@ -56,11 +56,16 @@ def needed_nodes(graph: Graph) -> set[Node]:
 
 def reads_lists(graph: Graph) -> bool:
     """Whether tolist() may stand for items, which it may not if the tensor can change between."""
-    schemas = [getattr(node.target, "_schema", None) for node in graph.nodes]
-    items = [i for i, node in enumerate(graph.nodes) if node.target in _ITEMS]
-    users = [i for i, node in enumerate(graph.nodes) if any(map(listed_tensor, node.args))]
-    between = schemas[items[0] : users[-1]] if users else []
-    return bool(users) and not any(schema and schema.is_mutable for schema in between)
+    nodes = list(graph.nodes)
+    items = [i for i, node in enumerate(nodes) if node.target in _ITEMS]
+    users = [i for i, node in enumerate(nodes) if any(map(listed_tensor, node.args))]
+    return bool(users) and not any(map(_may_write, nodes[items[0] : users[-1]]))
+
+
+def _may_write(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def _checks_that_a_split_repeats(graph: Graph) -> set[Node]:
@@ -68,7 +73,8 @@ def _checks_that_a_split_repeats(graph: Graph) -> set[Node]:
     known: dict[Node, Any] = {}
     totals = {}
     for split in graph.find_nodes(op="call_function", target=_aten.split_with_sizes.default):
-        tensor, sizes, dimension = (*split.args, 0)[:3]
+        arguments: Any = (*split.args, 0)
+        tensor, sizes, dimension = arguments[:3]
         if listed_tensor(sizes) and not split.kwargs:
             known |= {
                 each: sympy.Symbol(each.name, integer=True, nonnegative=True) for each in sizes

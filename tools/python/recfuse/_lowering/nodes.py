@@ -39,6 +39,7 @@ _ON_NUMBERS: dict[Callable[..., Any], str] = {
     math.ceil: "torch.ops.aten.ceil(float({}))",
     math.floor: "torch.ops.aten.floor(float({}))",
     math.trunc: "{}",
+    round: "torch.ops.aten.round(float({}))",
     torch.sym_float: "{}",
     torch.sym_int: "{}",
     torch.sym_max: "max({}, {})",
@@ -82,6 +83,25 @@ def _is_plain_cast(given: dict[str, Any]) -> bool:
     )
 
 
+def _is_linear(given: dict[str, Any]) -> bool:
+    """Whether an addmm is a decomposed linear layer."""
+    weight = given["mat2"]
+    return (
+        len(given) == 3
+        and weight.target is torch.ops.aten.permute.default
+        and weight.args[1] == [1, 0]
+    )
+
+
+def _takes_bool_as_number(op: Any, given: dict[str, Any]) -> bool:
+    """TorchScript makes an int of such a bool, and so of the result."""
+    seen = {name: getattr(each, "meta", {}).get("val", each) for name, each in given.items()}
+    return any(
+        isinstance(seen.get(each.name), bool | torch.SymBool) and "bool" not in str(each.type)
+        for each in op._schema.arguments
+    )
+
+
 class Nodes:
     def __init__(self, source: Source, any_other_dtype: str) -> None:
         self._source, self._any_other_dtype = source, any_other_dtype
@@ -122,7 +142,7 @@ class Nodes:
         arguments: Any = node.args
         if target is operator.getitem:
             return self._values[arguments[0]][arguments[1]]
-        if target in _ON_NUMBERS:
+        if target in _ON_NUMBERS and not (target is round and len(arguments) > 1):
             return self._assign(node, _ON_NUMBERS[target].format(*map(self._text, arguments)))
         if target is torch.ops.higher_order.cond:
             return self._cond(node, *arguments)
@@ -134,7 +154,7 @@ class Nodes:
 
     def _op(self, node: Node, op: Any) -> Value:
         parameters = {each.name: each for each in op._schema.arguments}
-        given = dict(zip(parameters, node.args, strict=False)) | node.kwargs
+        given: dict[str, Any] = dict(zip(parameters, node.args, strict=False)) | node.kwargs
         texts = {name: self._text(each, parameters[name].type) for name, each in given.items()}
         if self._check(node, op.name(), given, texts):
             return None
@@ -143,6 +163,12 @@ class Nodes:
             place = f"{texts['device']}, " if given.get("device") else ""
             copy = before.dtype == after.dtype
             return self._assign(node, f"{texts['self']}.to({place}{after.dtype}, copy={copy})")
+        if op.name() == "aten::addmm" and _is_linear(given):
+            # torch's executor would split an addmm, and round in between.
+            weight = self._text(given["mat2"].args[0])
+            return self._assign(
+                node, f"torch.ops.aten.linear({texts['mat1']}, {weight}, {texts['self']})"
+            )
         if op.name() in _BAGS and given.get("padding_idx", -1) < 0:
             op = torch.ops.aten.embedding_bag.default
             texts.pop("padding_idx", None)
@@ -158,6 +184,11 @@ class Nodes:
         if not op._schema.returns:
             self._source.add(call, node)
             return None
+        if (
+            _takes_bool_as_number(op, given)
+            and getattr(node.meta["val"], "dtype", None) == torch.bool
+        ):
+            call += ".to(torch.bool)"
         return self._assign(node, call)
 
     def _assign(self, node: Node, expression: str) -> Value:

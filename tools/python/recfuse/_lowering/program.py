@@ -1,6 +1,7 @@
 """An exported program as a TorchScript module that shares its weights, under the same names."""
 
 import hashlib
+import keyword
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.jit._recursive import create_script_module
 from torch.utils import _pytree as pytree
 
-from recfuse._lowering.inputs import Inputs, annotation, parameters_of
+from recfuse._lowering.inputs import Demands, Inputs, annotations, parameters_of
 from recfuse._lowering.nodes import Nodes
 from recfuse._lowering.source import (
     ExportError,
@@ -37,13 +38,13 @@ class _Result:
     seen: Any
 
 
-def lower(program: ExportedProgram) -> torch.jit.ScriptModule:
+def lower(program: ExportedProgram, demands: Demands) -> torch.jit.ScriptModule:
     parameters = parameters_of(program)
-    annotations = [annotation(name, tree) for name, tree in parameters.items()]
+    declared = annotations(parameters)
     source = Source(list(parameters))
-    _write_body(program, source)
+    _write_body(program, source, demands)
     module = create_script_module(_weights_of(program), lambda _: [], share_types=False)
-    lines = [f"def forward({', '.join(['self', *annotations])}):", *(t for t, _ in source.lines)]
+    lines = [f"def forward({', '.join(['self', *declared])}):", *(t for t, _ in source.lines)]
     try:
         module._c._define(module._concrete_type, "\n".join(lines) + "\n", source.names.get)
     except RuntimeError as error:
@@ -69,6 +70,11 @@ def _weights_of(program: ExportedProgram) -> nn.Module:
             )
         owner: nn.Module = root
         *path, last = name.split(".")
+        for step in (*path, last):
+            if keyword.iskeyword(step) or re.search(r'[^ -~]|["\\]', step):
+                raise ExportError(
+                    f"TorchScript cannot save the name {step!r} in {name}. Rename it."
+                )
         for step in path:
             owner = owner._modules.setdefault(step, Exported())  # type: ignore[assignment]
         if name in program.state_dict and isinstance(tensor, nn.Parameter):
@@ -87,10 +93,11 @@ def _attribute(name: str) -> str:
     return text
 
 
-def _write_body(program: ExportedProgram, source: Source) -> None:
+def _write_body(program: ExportedProgram, source: Source, demands: Demands) -> None:
     signature = program.graph_signature
-    inputs = Inputs(program, source)
-    values, by_name = [], {}
+    inputs = Inputs(program, source, demands)
+    values = []
+    by_name: dict[str, str] = {}
     placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:

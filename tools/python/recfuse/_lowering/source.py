@@ -40,7 +40,9 @@ def origin(node: Node) -> str:
 
 def refusal(node: Node, reason: str) -> ExportError:
     name = str(node.target) if hasattr(node.target, "namespace") else node.name
-    place = f"at {origin(node)}" if origin(node) else "in forward"
+    # A block has no line of its own, but its results do.
+    line = next(filter(None, map(origin, (node, *node.users))), None)
+    place = f"at {line}" if line else "in forward"
     return ExportError(f"cannot lower {name}, since {reason}. It is called {place}")
 
 

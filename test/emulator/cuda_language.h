@@ -19,7 +19,7 @@
 // Blocks run one after another.
 #define __shared__ static
 // Written after the type, it makes the argument a reference.
-#define __grid_constant__ &
+#define __grid_constant__ &  // NOLINT(bugprone-macro-parentheses)
 #define __assert_fail(text, what, number, function) recfuse::emulator::failAssert(what, number)
 #define threadIdx recfuse::emulator::thisThread
 #define blockIdx recfuse::emulator::thisBlock

@@ -1,8 +1,10 @@
 #include "test/emulator/threads.h"
 
 #include <fmt/format.h>
-#include <sanitizer/asan_interface.h>
 #include <ucontext.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -138,8 +140,10 @@ std::optional<std::string> runBlock(unsigned index, const std::function<void()>&
   all.random.seed(index + 1);
   all.lastBarrier = ++all.time;
   for (Thread& thread : all.threads) {
+#ifdef __SANITIZE_ADDRESS__
     // The fibre before it never returned from its frames.
     ASAN_UNPOISON_MEMORY_REGION(thread.stack.get(), Thread::kStackBytes);
+#endif
     thread.context.uc_stack = {.ss_sp = thread.stack.get(), .ss_size = Thread::kStackBytes};
     makecontext(&thread.context, runThread, 0);
     release(thread);
@@ -149,7 +153,7 @@ std::optional<std::string> runBlock(unsigned index, const std::function<void()>&
 }
 
 void stop(std::string why) {
-  block().failure = std::move(why);
+  block().failure.emplace(std::move(why));
   block().ready.clear();
   runNext(self().context);
   std::abort();

@@ -12,7 +12,7 @@ std::string findingOn(Fault fault) {
   emulator::clearLog(/*countsSectors=*/true);
   const at::Tensor from = at::arange(8 * cuda::kBlockThreads, at::kInt);
   const at::Tensor to = at::zeros({int64_t{4} * cuda::kBlockThreads}, at::kInt);
-  const std::string error = errorOf([&] {
+  std::string error = errorOf([&] {
     cuda::launch(c10::kCPU, emulator::plantedKernel,
                  {fault, from.const_data_ptr<int32_t>(), to.mutable_data_ptr<int32_t>()}, 1);
   });

@@ -1,4 +1,6 @@
 // How the GPU kernels use memory and behave under capture, as the emulator sees it.
+#include <fmt/format.h>
+
 #include "ops/jagged/jagged_plan.h"
 #include "ops/lookup/lookup_plan.h"
 #include "ops/regroup/column_copier.h"

@@ -68,7 +68,7 @@ TEST_P(Jagged, OffsetsOfEveryKindFollowRows) {
 TEST_P(Jagged, BadLengthsAreErrors) {
   if (isGpu()) GTEST_SKIP() << "a device assert would end the other tests' context";
   const auto permute = [&](const std::vector<int64_t>& order, const std::vector<int64_t>& lengths,
-                          const IValue& size) {
+                           const IValue& size) {
     run("permute_jagged", JaggedPlan{JaggedLayout::Segments},
         {ints(order, at::kInt), Tensors{ints(lengths)}, Tensors{at::arange(5)}, Tensors{}, size});
   };

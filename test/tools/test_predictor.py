@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import recfuse
+from recfuse._library import quick_call
 from support.answers import assert_equal
 from support.rewriting import as_module
 
@@ -55,7 +56,9 @@ def test_arguments_and_results_are_the_modules(engine):
     ("arguments", "named", "cause"),
     [
         (({"x": X, "y": X},), {"scael": 2.0}, "scael"),
-        (({"x": X, "y": 3},), {}, r"fields\['y'\]"),
+        (({"x": X, "y": 3},), {}, "for argument 'fields'"),
+        (({"x": X, "y": X},), {"fields": {}}, "specified both as positional and keyword"),
+        (({"x": X, "y": X}, 2.0, None, None, 5), {}, "at most 5 argument"),
         ((), {}, "missing value for argument 'fields'"),
     ],
 )
@@ -64,13 +67,27 @@ def test_a_wrong_call_names_its_fault(arguments, named, cause):
         recfuse.Predictor(torch.jit.script(Ranker().eval()))(*arguments, **named)
 
 
-def test_more_orders_of_keys_than_it_remembers():
+def test_keys_that_change_between_calls():
     def total(self, fields: dict[str, Tensor]):
-        return torch.cat(fields.values())
+        return fields.keys(), torch.cat(fields.values())
 
     predictor = recfuse.Predictor(as_module(total))
-    for i in range(80):
-        assert_equal(predictor({f"key {i}": X, "other": X + i}), torch.cat([X, X + i]))
+    for keys in (["a", "b"], ["b", "a"], ["b"], ["b", "é", "a"]):
+        fields = {key: X + i for i, key in enumerate(keys)}
+        assert predictor(fields)[0] == keys
+        assert_equal(predictor(fields)[1], torch.cat(list(fields.values())))
+
+
+def test_usual_calls_bypass_torchs_conversion():
+    def pick(self, fields: dict[str, list[Tensor]], at: int, by: Optional[float] = None):
+        return fields["x"][at] * (1.0 if by is None else by)
+
+    forward = as_module(pick)._c._get_method("forward")
+    call = quick_call.bind(forward, lambda *arguments, **named: "left to torch")
+    assert_equal(call(({"x": [X, X + 1]}, 1), {}), X + 1)
+    assert_equal(call(({"x": [X]},), {"by": 2, "at": 0}), X * 2)
+    for unusual in (({"x": (X,)}, 0), ({"x": [X]}, 2**70), ({"x": [X]}, True), ({"x": [X]},)):
+        assert call(unusual, {}) == "left to torch"
 
 
 def test_note_names_the_node_that_rules_out_static_runtime():

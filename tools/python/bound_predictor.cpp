@@ -48,11 +48,11 @@ class BoundPredictor : public torch::CustomClassHolder {
   BoundPredictor(const IValue& model, const IValue& samples, const std::string& optionsText)
       : BoundPredictor(moduleOf(model), samples, Json::parse(optionsText), 0) {}
 
-  // Whether callerFor() applies.
-  bool takesDictOfTensors() const {
-    const auto type = c10::DictType::create(c10::StringType::get(), c10::TensorType::get());
-    return !parameters().empty() && *parameters()[0].type() == *type &&
-           std::ranges::none_of(parameters(), holdsClass, &c10::Argument::type);
+  // It has forward's own schema.
+  IValue exactCaller() const {
+    return moduleThatCalls(parameters().vec(), [predictor = predictor_](Request request) {
+      return (*predictor)(std::move(request));
+    });
   }
 
   // It takes objects as they come, since a loaded model's classes are not those of Python.
@@ -67,23 +67,6 @@ class BoundPredictor : public torch::CustomClassHolder {
     return moduleThatCalls(taken, [predictor = predictor_, fits](Request request) {
       return (*predictor)(fits ? std::move(request) : fitRequest(request, predictor->module()));
     });
-  }
-
-  // Takes the values of the first argument one by one, since torch is slow to convert a dict.
-  IValue callerFor(const std::vector<std::string>& keys) const {
-    std::vector<c10::Argument> taken;
-    for (const std::string& key : keys)
-      taken.emplace_back(parameters()[0].name() + "['" + key + "']", c10::TensorType::get());
-    taken.insert(taken.end(), parameters().begin() + 1, parameters().end());
-    return moduleThatCalls(
-        taken, [predictor = predictor_, keys = c10::fmap<IValue>(keys)](Request values) {
-          c10::impl::GenericDict dict(c10::StringType::get(), c10::TensorType::get());
-          dict.reserve(keys.size());
-          for (size_t i = 0; i < keys.size(); ++i) dict.insert(keys[i], std::move(values[i]));
-          values.erase(values.begin(), values.begin() + std::ssize(keys));
-          values.insert(values.begin(), std::move(dict));
-          return (*predictor)(std::move(values));
-        });
   }
 
   // Each is a name, the values, and the rows or None.
@@ -127,9 +110,8 @@ class BoundPredictor : public torch::CustomClassHolder {
 TORCH_LIBRARY_FRAGMENT(recfuse_tools, library) {
   library.class_<BoundPredictor>("Predictor")
       .def(torch::init<IValue, IValue, std::string>())
-      .def("takes_dict_of_tensors", &BoundPredictor::takesDictOfTensors)
+      .def("exact_caller", &BoundPredictor::exactCaller)
       .def("caller", &BoundPredictor::caller)
-      .def("caller_for", &BoundPredictor::callerFor)
       .def("update", &BoundPredictor::update)
       .def("engine_note", &BoundPredictor::engineNote)
       .def("time", &BoundPredictor::time)

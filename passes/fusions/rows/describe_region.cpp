@@ -47,14 +47,14 @@ void describeRegion(const Region& region, const RegionPlan& planned, const rows:
     return found != planned.calls.end() ? *found : region.computing[0];
   };
   const Tally tally = tallyOf(program);
-  if (tally.once + tally.split > 0) {
-    remarks.beginPass(kComputeOnce);
-    remarks.applied(
-        firstOf(isProduct),
-        "computed once: {} lookups and products of repeated rows for each request, and the "
-        "repeated columns of a product in {} places",
-        tally.once, tally.split);
-  }
+  if (tally.once + tally.split > 0) remarks.beginPass(kComputeOnce);
+  if (tally.once > 0)
+    remarks.applied(firstOf(isProduct),
+                    "computed once for each request: {} lookups and products of repeated rows",
+                    tally.once);
+  if (tally.split > 0)
+    remarks.applied(firstOf(isProduct), "computed once: the repeated columns of {} products",
+                    tally.split);
   remarks.beginPass(kSkipPadding);
   if (tally.findsRuns && !tally.spansSteps)
     remarks.applied(

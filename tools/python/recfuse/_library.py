@@ -1,6 +1,9 @@
 """Loads the native libraries."""
 
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -22,8 +25,19 @@ def cmake_prefix_path() -> Path:
     return native_root()
 
 
+def _extension(name: str) -> ModuleType | None:
+    """None if the build had no headers for this Python."""
+    spec = PathFinder.find_spec(name, [str(native_root() / "lib")])
+    if spec is None or spec.loader is None:
+        return None
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 check_torch(torch.__version__)
 torch.ops.load_library(str(serving_library_path()))
 torch.ops.load_library(str(native_root() / "lib" / "librecfuse_tools.so"))
 ops = torch.ops.recfuse
 tools = torch.ops.recfuse_tools
+quick_call = _extension("recfuse_quick_call")

@@ -1,13 +1,12 @@
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from recfuse._arguments import Requests, native_value
+from recfuse._library import quick_call
 from recfuse._models import Model, take
-
-_MOST_KEY_ORDERS = 64
 
 
 class Predictor:
@@ -29,21 +28,15 @@ class Predictor:
         options = json.dumps({"device": str(device), "engine": engine, "rewrite": rewrite})
         taken = take(model, example_inputs)
         self._native = torch.classes.recfuse_tools.Predictor(taken.model, taken.requests, options)
-        self._call = self._native.caller()._get_method("forward")
-        self._takes_dict = self._native.takes_dict_of_tensors()
-        self._calls_by_keys: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        general = self._native.caller()._get_method("forward")
+        self._call = (
+            quick_call.bind(self._native.exact_caller()._get_method("forward"), general)
+            if quick_call
+            else lambda arguments, named: general(*arguments, **named)
+        )
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        if self._takes_dict and arguments and type(first := arguments[0]) is dict:
-            keys = tuple(first)
-            if call := self._calls_by_keys.get(keys) or self._call_for(keys):
-                return call(*first.values(), *arguments[1:], **named)
-        return self._call(*arguments, **named)
-
-    def _call_for(self, keys: tuple[Any, ...]) -> Callable[..., Any] | None:
-        if len(self._calls_by_keys) < _MOST_KEY_ORDERS and set(map(type, keys)) == {str}:
-            self._calls_by_keys[keys] = self._native.caller_for(list(keys))._get_method("forward")
-        return self._calls_by_keys.get(keys)
+        return self._call(arguments, named)
 
     def update(
         self, weights: Mapping[str, torch.Tensor], *, rows: Mapping[str, torch.Tensor] | None = None

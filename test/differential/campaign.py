@@ -20,6 +20,8 @@ import recfuse
 from differential import rankers
 from differential.host import compile_program, draw_updates, make_request, odd_requests, source_of
 from differential.programs import Program
+from recfuse._models import take
+from recfuse._rewrite import _rewrite
 from support.answers import assert_equal, assert_same_outcome, run
 
 BATCH = 100
@@ -117,7 +119,7 @@ def check(body, seed):
     if seed % 3 == 0:
         updates = draw_updates(rng, len(requests), options["stock_ops"])
     original = compile_program(body, updates)
-    module, report = recfuse._rewrite._rewrite(original, samples, exact=True, **options)
+    module, report = _rewrite(take(original, samples), exact=True, **options)
     file, original_file = saved(module), saved(original)
     if "given" in body or '"] = ' in body:
         compare_writes(original, loaded(file), requests)
@@ -174,7 +176,7 @@ def check_ranker(seed):
     samples = [rankers.make_request(size, shortest=1) for size in rng.choice([(3,), (1, 6), (1,)])]
     exact = rng.random() < 0.25
     skip = rng.choice([(), (), (), (), ["compute_once"], ["skip_padding"], ["fuse_rows"]])
-    module, report = recfuse._rewrite._rewrite(original, samples, False, (), skip, exact=exact)
+    module, report = _rewrite(take(original, samples), False, (), skip, exact=exact)
     module, original = loaded(saved(module)), loaded(saved(original))
     engines = [plainly(original), recfuse.Predictor(module), module]
     changed = rng.choice(list(original.state_dict()))

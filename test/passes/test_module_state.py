@@ -1,5 +1,7 @@
 """What a module holds: attributes that change, submodules and TorchBind objects."""
 
+import re
+
 import torch
 from torch import Tensor, nn
 
@@ -102,7 +104,8 @@ def test_torchbind_calls_keep_their_effects():
             return earlier.sum() + self.count.increment()
 
     assert rewrite(Queued(), SAMPLES).ops["recfuse::call_method"] == 3
-    assert "has state" in recfuse.Predictor(torch.jit.script(Queued())).engine
+    engine = recfuse.Predictor(torch.jit.script(Queued())).engine
+    assert re.search(r"recfuse::call_method at .*test_module_state.py:\d+ is state", engine)
     assert rewrite(Queued(), SAMPLES, UNLIKE, static=False).raised == 0
 
 

@@ -267,7 +267,7 @@ def test_profiler_range_is_dropped_and_no_grad_stays():
     assert result.declined("`with` block stays")
     assert (
         recfuse.Predictor(result.module).engine
-        == "interpreter: Static Runtime refuses `with` blocks"
+        == "interpreter: Static Runtime refuses `with` blocks, as in prim::Enter"
     )
 
 

@@ -1,6 +1,7 @@
 """A rewritten model keeps its weights by name, and follows every change of them."""
 
 import copy
+import functools
 import io
 import random
 
@@ -14,6 +15,8 @@ from support.answers import assert_equal, ops_run_by, reloaded
 from support.rewriting import rewrite
 
 REQUEST = (torch.arange(6), torch.tensor([0, 2, 4]))
+# Not an exact rewrite, so that the packed copies of weights have to follow too.
+assert_close = functools.partial(assert_equal, exact=False)
 
 
 class Table(nn.Module):
@@ -61,7 +64,7 @@ def pair(kind=Retriever, **options):
     """The original and its rewrite, each loaded from a file, and each after a first request."""
     original = reloaded(torch.jit.script(kind().eval()))
     fast = reloaded(recfuse.optimize(original, [REQUEST], **options))
-    assert_equal(fast(*REQUEST), original(*REQUEST))
+    assert_close(fast(*REQUEST), original(*REQUEST))
     return original, fast
 
 
@@ -106,7 +109,7 @@ def assert_follows(original, fast, update):
         update(module)
     assert str(original(*REQUEST)) != str(before)
     for module in (reloaded(fast), fast, copy.deepcopy(fast), recfuse.Predictor(fast)):
-        assert_equal(module(*REQUEST), original(*REQUEST))
+        assert_close(module(*REQUEST), original(*REQUEST))
 
 
 @pytest.mark.parametrize("update", UPDATES)
@@ -168,14 +171,14 @@ def test_update_of_the_original_reaches_all_weights_or_none():
         fast, before = recfuse.optimize(original, [REQUEST]), original(*REQUEST)
         fast(*REQUEST)
         original.load_state_dict(new_state())
-        assert_equal(fast(*REQUEST), original(*REQUEST) if shares else before)
+        assert_close(fast(*REQUEST), original(*REQUEST) if shares else before)
 
 
 def test_deep_copy_is_apart():
     original, fast = pair()
     deep, before = copy.deepcopy(fast), original(*REQUEST)
     assert_follows(original, fast, UPDATES["in place"])
-    assert_equal(deep(*REQUEST), before)
+    assert_close(deep(*REQUEST), before)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +190,7 @@ def test_frozen_copy_has_what_the_model_had(change):
     copies = [torch.jit.freeze(fast), torch.jit.freeze(reloaded(fast))]
     fast.recfuse_refresh()
     for frozen in (*copies, reloaded(copies[0])):
-        assert_equal(frozen(*REQUEST), original(*REQUEST))
+        assert_close(frozen(*REQUEST), original(*REQUEST))
         assert is_fast(frozen) or change is CHANGES["number"]
 
 
@@ -197,7 +200,7 @@ def test_original_that_was_loaded_in_inference_mode_is_apart():
         fast, before = recfuse.optimize(original, [REQUEST]), original(*REQUEST)
         fast(*REQUEST)
         original.load_state_dict(new_state())
-        assert_equal(fast(*REQUEST), before)
+        assert_close(fast(*REQUEST), before)
 
 
 def test_statistics_that_training_changes():

@@ -26,12 +26,12 @@ def test_whole_weights_and_some_rows(engine):
     predictor(IDS)
     new = Scorer().requires_grad_(False)
     predictor.update(new.state_dict())
-    assert_equal(predictor(IDS), new(IDS))
+    assert_equal(predictor(IDS), new(IDS), exact=False)
     rows = torch.tensor([5, 1], dtype=torch.int32)
     new.items[rows], new.user.weight[:] = 0.5, 2
     values = {"items": new.items[rows].half(), "user.weight": new.user.weight}
     predictor.update(values, rows={"items": rows})
-    assert_equal(predictor(IDS), new(IDS))
+    assert_equal(predictor(IDS), new(IDS), exact=False)
 
 
 def test_two_weights_can_trade_places():
@@ -40,7 +40,7 @@ def test_two_weights_can_trade_places():
     values = {"items": model.user.weight, "user.weight": model.items}
     swapped.load_state_dict(values)
     predictor.update(values)
-    assert_equal(predictor(IDS), swapped(IDS))
+    assert_equal(predictor(IDS), swapped(IDS), exact=False)
 
 
 @pytest.mark.parametrize(

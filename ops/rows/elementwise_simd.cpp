@@ -45,20 +45,28 @@ template <int Splats, class Function, int... I>
 void mapGroups(const RowJob& shared, const Function& function, int64_t rows, int64_t width) {
   const RowJob job = shared;  // a copy that the stores cannot alias
   const int64_t whole = width / kLanes * kLanes;
-  for (int64_t group = 0; group < job.groups; ++group) {
-    const int64_t offsets[] = {job.in[I].offsets[group]...};
-    for (int64_t row = 0; row < rows; ++row) {
-      const float* from[] = {rowOf(job.in[I], row) + offsets[I]...};
-      const Floats fixed[] = {((Splats >> I) & 1 ? all(*from[I]) : Floats{})...};
-      float* to = resultRow(job, row) + group * width;
-      for (int64_t at = 0; at < whole; at += kLanes)
-        store(to + at, function(((Splats >> I) & 1 ? fixed[I] : load<Floats>(from[I] + at))...));
-      if (whole == width) continue;
-      storeFirst(
-          to + whole,
-          function(((Splats >> I) & 1 ? fixed[I] : loadFirst(from[I] + whole, width - whole))...),
-          width - whole);
+  const auto mapOne = [&](float* to, auto... from) __attribute__((always_inline)) {
+    const Floats fixed[] = {((Splats >> I) & 1 ? all(*from) : Floats{})...};
+    for (int64_t at = 0; at < whole; at += kLanes)
+      store(to + at, function(((Splats >> I) & 1 ? fixed[I] : load<Floats>(from + at))...));
+    if (whole == width) return;
+    storeFirst(to + whole,
+               function(((Splats >> I) & 1 ? fixed[I] : loadFirst(from + whole, width - whole))...),
+               width - whole);
+  };
+  // The longer loop goes inside.
+  if (rows >= job.groups) {
+    for (int64_t group = 0; group < job.groups; ++group) {
+      const int64_t offsets[] = {job.in[I].offsets[group]...};
+      for (int64_t row = 0; row < rows; ++row)
+        mapOne(resultRow(job, row) + group * width, rowOf(job.in[I], row) + offsets[I]...);
     }
+    return;
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* starts[] = {rowOf(job.in[I], row)...};
+    for (int64_t group = 0; group < job.groups; ++group)
+      mapOne(resultRow(job, row) + group * width, starts[I] + job.in[I].offsets[group]...);
   }
 }
 
@@ -133,6 +141,11 @@ void mapFloats(const RowJob& job) {
 void copyFloats(const RowJob& shared, const int32_t* lengths) {
   const RowJob job = shared;
   const Stream& in = job.in[0];
+  if (job.groups == 1 && (lengths == nullptr || lengths[0] == 1)) {
+    const int64_t offset = in.offsets[0];
+    for (int64_t row = 0; row < job.rows; ++row) *resultRow(job, row) = rowOf(in, row)[offset];
+    return;
+  }
   for (int64_t row = 0; row < job.rows; ++row) {
     const float* from = rowOf(in, row);
     float* to = resultRow(job, row);

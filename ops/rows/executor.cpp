@@ -20,6 +20,11 @@ constexpr int64_t kGrainWork = int64_t{1} << 21;
 
 int64_t divideUp(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 
+bool writesRightAfter(const RowJob& first, const RowJob& next) {
+  return next.width == first.width && next.outStride == first.outStride &&
+         next.out == first.out + first.groups * first.width * sizeOf(first.storage);
+}
+
 // What a thread keeps from request to request.
 struct Workspace {
   struct alignas(kLineBytes) Line {
@@ -92,16 +97,23 @@ class StageRunner {
     jobs.resize(steps.size());
     int64_t perRow = 0;
     for (const Step& step : steps) perRow += step.groups;
-    for (int64_t i = 0, before = 0; i < std::ssize(steps); before += steps[i++].groups) {
-      fillJob(steps[i], jobs[i]);
-      const int64_t rows = jobs[i].rows;
-      if (std::ssize(space_.tableRows) < rows * perRow + kRowsAhead)
-        space_.tableRows.resize(rows * perRow + kRowsAhead);
-      if (!findRows(jobs[i], binding_.rowsOf(steps[i].table), space_.tableRows.data() + before,
-                    perRow))
+    int64_t count = 0;
+    int64_t before = 0;
+    for (const Step& step : steps) {
+      RowJob& job = jobs[count];
+      fillJob(step, job);
+      if (std::ssize(space_.tableRows) < job.rows * perRow + kRowsAhead)
+        space_.tableRows.resize(job.rows * perRow + kRowsAhead);
+      if (!findRows(job, binding_.rowsOf(step.table), space_.tableRows.data() + before, perRow))
         return false;
+      before += step.groups;
+      if (count > 0 && writesRightAfter(jobs[count - 1], job)) {
+        jobs[count - 1].groups += job.groups;
+      } else {
+        ++count;
+      }
     }
-    copyTableRows(jobs.data(), std::ssize(jobs), space_.tableRows.data());
+    copyTableRows(jobs.data(), count, space_.tableRows.data());
     return true;
   }
 

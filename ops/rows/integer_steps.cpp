@@ -14,21 +14,41 @@ const T* elementsOf(const Stream& stream, int64_t row) {
       stream.data + (stream.rowIndex != nullptr ? stream.rowIndex[row] : row) * stream.rowStride);
 }
 
-template <class From, class To>
-bool convertEach(const RowJob job) {
-  for (int64_t row = 0; row < job.rows; ++row) {
-    const From* from = elementsOf<From>(job.in[0], row);
-    To* to = reinterpret_cast<To*>(job.out + row * job.outStride);
-    for (int64_t i = 0; i < job.groups; ++i) {
-      const From value = from[job.in[0].offsets[i]];
-      if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
-        constexpr auto kLimit = static_cast<From>(uint64_t{1} << (sizeof(To) * 8 - 1));
-        if (!(std::abs(value) < kLimit)) return false;
-      }
-      to[i] = static_cast<To>(value);
+// Calls visit(row, group, element) until it returns false. Most features are one column, for which
+// an inner loop would cost more than the work.
+template <class T, class Visit>
+bool allElements(const RowJob& job, const Visit& visit) {
+  const Stream in = job.in[0];
+  const int64_t rows = job.rows;
+  const int64_t groups = job.groups;
+  if (groups == 1 && in.rowIndex == nullptr) {
+    const T* column = elementsOf<T>(in, 0) + in.offsets[0];
+    const int64_t stride = in.rowStride / static_cast<int64_t>(sizeof(T));
+    for (int64_t row = 0; row < rows; ++row) {
+      if (!visit(row, 0, column[row * stride])) return false;
+    }
+    return true;
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* own = elementsOf<T>(in, row);
+    for (int64_t group = 0; group < groups; ++group) {
+      if (!visit(row, group, own[in.offsets[group]])) return false;
     }
   }
   return true;
+}
+
+template <class From, class To>
+bool convertEach(const RowJob& job) {
+  return allElements<From>(
+      job, [out = job.out, stride = job.outStride](int64_t row, int64_t group, From value) {
+        if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
+          constexpr auto kLimit = static_cast<From>(uint64_t{1} << (sizeof(To) * 8 - 1));
+          if (!(std::abs(value) < kLimit)) return false;
+        }
+        reinterpret_cast<To*>(out + row * stride)[group] = static_cast<To>(value);
+        return true;
+      });
 }
 
 template <class Body>
@@ -69,18 +89,11 @@ bool convertElements(const RowJob& job) {
 }
 
 bool findRows(const RowJob& job, const TableRows& table, const char** rows, int64_t stride) {
-  const Stream ids = job.in[0];
-  const auto [first, count, rowBytes, type] = table;
-  const int64_t groups = job.groups;
-  for (int64_t row = 0, end = job.rows; row < end; ++row) {
-    const auto* own = elementsOf<uint64_t>(ids, row);
-    for (int64_t group = 0; group < groups; ++group) {
-      const uint64_t id = own[ids.offsets[group]];
-      if (id >= static_cast<uint64_t>(count)) return false;
-      rows[row * stride + group] = first + id * rowBytes;
-    }
-  }
-  return true;
+  return allElements<uint64_t>(job, [=](int64_t row, int64_t group, uint64_t id) {
+    if (id >= static_cast<uint64_t>(table.count)) return false;
+    rows[row * stride + group] = table.data + id * table.stride;
+    return true;
+  });
 }
 
 void mapIntegers(const RowJob& job) {

@@ -20,6 +20,27 @@ struct RowBlock {
   int addendCount = 0;
 };
 
+RECFUSE_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// With small matrices, finding the rows one by one takes as long as the product.
+RECFUSE_INLINE void pointInto(const float** to, const float* row, const int32_t* offsets,
+                              int64_t count) {
+  constexpr int kAddresses = kVectorBytes / 8;
+  using Addresses = Vector<int64_t, kAddresses>;
+  int64_t i = 0;
+  for (; i + kAddresses <= count; i += kAddresses) {
+    const auto own =
+        __builtin_convertvector(load<Vector<int32_t, kAddresses>>(offsets + i), Addresses);
+    store(to + i, own * 4 + reinterpret_cast<int64_t>(row));
+  }
+  for (; i < count; ++i) to[i] = row + offsets[i];
+}
+
+RECFUSE_INLINE void pointAlong(float** to, float* first, int64_t stride, int64_t count) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) to[i] = first + i * stride;
+}
+
 struct Chunk {
   const float* weights;  // its first row
   int64_t stride;
@@ -140,7 +161,7 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, int64_t vectors, b
   const int64_t tiles = (block.rows + kRows - 1) / kRows;
   const int64_t step = (chunk.stride * 4 + tiles - 1) / tiles;
   Ahead next{reinterpret_cast<uintptr_t>(chunk.weights + chunk.depth * chunk.stride),
-             static_cast<uintptr_t>(step < 64 ? step : 64)};
+             static_cast<uintptr_t>(least(step, 64))};
   const auto ahead = [&] {
     const Ahead own = next;
     next.address += chunk.depth * next.step;
@@ -217,7 +238,7 @@ void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weig
       multiplyPanel(block,
                     {weights.packed + k * padded + start * depth, end - start, k, depth, start, 0,
                      isLast ? &weights : nullptr},
-                    (end < job.width ? end : job.width) - start, weights.alone);
+                    least(end, job.width) - start, weights.alone);
       start = end;
     }
   }
@@ -227,28 +248,44 @@ void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weig
 
 PanelShape panelShape() { return {kLanes, kPanelVectors}; }
 
-void multiplyPacked(const RowJob& job, const Weights& weights) {
+void multiplyPacked(const RowJob& shared, const Weights& weights) {
+  const RowJob job = shared;  // a copy that the stores cannot alias
+  const int addends = job.in[2].data != nullptr ? 2 : job.in[1].data != nullptr ? 1 : 0;
   RowBlock block;
-  block.addendCount = job.in[2].data != nullptr ? 2 : job.in[1].data != nullptr ? 1 : 0;
+  block.addendCount = addends;
+  int64_t filled = 0;
+  const auto multiplyFilled = [&] {
+    block.rows = filled;
+    multiplyBlock(block, shared, weights);
+    filled = 0;
+  };
+  const auto add = [&](int64_t row, int64_t group, int64_t count) __attribute__((always_inline)) {
+    const auto point = [&](const float** to, const Stream& in) __attribute__((always_inline)) {
+      pointInto(to + filled, rowOf(in, row), in.offsets + group, count);
+    };
+    point(block.in, job.in[0]);
+    if (addends > 0) point(block.addends[0], job.in[1]);
+    if (addends > 1) point(block.addends[1], job.in[2]);
+    pointAlong(block.out + filled, resultRow(job, row) + group * job.width, job.width, count);
+    filled += count;
+    if (filled == kBlockRows) multiplyFilled();
+  };
   for (int64_t row = 0; row < job.rows; ++row) {
     const Stream& needed = job.in[3];
     if (needed.data != nullptr &&
         (rowOf(needed, row)[needed.offsets[0]] != 0) != weights.neededIf) {
       if (weights.firstPanel == 0)
         __builtin_memset(resultRow(job, row), 0, job.groups * job.width * 4);
-      continue;
-    }
-    for (int64_t group = 0; group < job.groups; ++group) {
-      block.in[block.rows] = rowOf(job.in[0], row) + job.in[0].offsets[group];
-      block.out[block.rows] = resultRow(job, row) + group * job.width;
-      for (int i = 0; i < block.addendCount; ++i)
-        block.addends[i][block.rows] = rowOf(job.in[i + 1], row) + job.in[i + 1].offsets[group];
-      if (++block.rows < kBlockRows) continue;
-      multiplyBlock(block, job, weights);
-      block.rows = 0;
+    } else if (job.groups == 1) {
+      add(row, 0, 1);
+    } else {
+      for (int64_t group = 0, count = 0; group < job.groups; group += count) {
+        count = least(job.groups - group, kBlockRows - filled);
+        add(row, group, count);
+      }
     }
   }
-  if (block.rows > 0) multiplyBlock(block, job, weights);
+  if (filled > 0) multiplyFilled();
 }
 
 void multiplyWithinRows(const RowJob& job, int64_t matrices) {
@@ -260,14 +297,13 @@ void multiplyWithinRows(const RowJob& job, int64_t matrices) {
     for (int64_t matrix = 0, group = 0; matrix < matrices; ++matrix) {
       const float* right = rowOf(job.in[1], row) + job.in[1].offsets[matrix];
       for (int64_t left = height; left > 0; left -= block.rows) {
-        block.rows = left < kBlockRows ? left : kBlockRows;
-        for (int64_t i = 0; i < block.rows; ++i, ++group) {
-          block.in[i] = rowOf(job.in[0], row) + job.in[0].offsets[group];
-          block.out[i] = resultRow(job, row) + group * job.width;
-        }
+        block.rows = least(left, kBlockRows);
+        pointInto(block.in, rowOf(job.in[0], row), job.in[0].offsets + group, block.rows);
+        pointAlong(block.out, resultRow(job, row) + group * job.width, job.width, block.rows);
+        group += block.rows;
         for (int64_t column = 0; column < job.width; column += kPanelWidth) {
           multiplyPanel(block, {right + column, stride, 0, job.depth, column},
-                        job.width - column < kPanelWidth ? job.width - column : kPanelWidth, false);
+                        least(job.width - column, kPanelWidth), false);
         }
       }
     }

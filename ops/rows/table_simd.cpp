@@ -133,13 +133,19 @@ void copyTableRows(const RowJob* jobs, int64_t jobCount, const char* const* rows
     for (const RowJob* job = jobs; job < jobs + jobCount; ++job) {
       float* to = resultRow(*job, row);
       const int64_t width = job->width;
-      for (int64_t left = job->groups; left > 0; --left, ++rows, to += width) {
-        __builtin_prefetch(rows[kRowsAhead]);
-        if (width == 1) {
-          *to = load<float>(*rows);
-        } else {
-          copyRow<TableType::F32>(*rows, to, width);
+      const auto each = [&](const auto& copy) __attribute__((always_inline)) {
+        for (int64_t left = job->groups; left > 0; --left, ++rows, to += width) {
+          __builtin_prefetch(rows[kRowsAhead]);
+          copy();
         }
+      };
+      // A row of one cache line takes fewer instructions to copy than a loop does to start.
+      if (width == 1) {
+        each([&] { *to = load<float>(*rows); });
+      } else if (width == 16) {
+        each([&] { copyRow<TableType::F32>(*rows, to, 16); });
+      } else {
+        each([&] { copyRow<TableType::F32>(*rows, to, width); });
       }
     }
   }

@@ -49,10 +49,10 @@ class Ranker:
     def chance(self, probability):
         return self.rng.random() < probability
 
-    def let(self, expression):
+    def let(self, expression, is_tensor=True):
         name = f"x{len(self.lines)}"
         self.lines.append(f"{name} = {expression}")
-        if self.chance(0.04):
+        if self.chance(0.04) and is_tensor:
             self.lines.append(f"out.append({name})")
         return name
 
@@ -207,7 +207,9 @@ class Ranker:
         values, lengths = f'r["{owner}values"]', f'r["{owner}lengths"]'
         if owner and self.chance(0.5):
             owner, values, lengths = "", f"{values}.tile([n])", self.let(f"{lengths}.tile([n])")
-        steps = self.let(self.pick(f"int({lengths}.max().item())", str(STEPS), "4"))
+        steps = self.let(
+            self.pick(f"int({lengths}.max().item())", str(STEPS), "4"), is_tensor=False
+        )
         offsets = f"{FBGEMM}.asynchronous_complete_cumsum({lengths})"
         rows, padding = self.look_up(values, width), self.pick(0.0, 0.0, 0.5)
         clicks = self.let(

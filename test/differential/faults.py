@@ -164,9 +164,13 @@ def plant(fault, folder):
     unit, compile_unit = unit_holding(source)
     (folder / "unit.cpp").write_text(unit.read_text().replace(str(source), str(faulty)))
     steps = [f"{compile_unit.split(' -MD ')[0]} -w -O1 -c {folder}/unit.cpp -o {folder}/unit.o"]
-    library = "lib/librecfuse.so" if fault.file.startswith("ops/") else "lib/librecfuse_rewrite.so"
-    link = commands_for(library)[-1].replace(f"{unit.relative_to(BUILD)}.o", "")
-    steps.append(link.replace(f"-o {library}", f"-o {folder / library} {folder}/unit.o"))
+    # Both libraries have a copy of some units, and a right one would hide the fault in the other.
+    right = f"{unit.relative_to(BUILD)}.o"
+    for library in ("lib/librecfuse.so", "lib/librecfuse_rewrite.so"):
+        link = commands_for(library)[-1]
+        if right in link:
+            link = link.replace(right, f"{folder}/unit.o")
+            steps.append(link.replace(f"-o {library}", f"-o {folder / library}"))
     subprocess.run(" && ".join(steps), shell=True, cwd=BUILD, check=True)
 
 

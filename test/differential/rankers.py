@@ -277,6 +277,7 @@ class Ranker:
             f"{x} - {x}.mean(0)",
             f"{x}.softmax(0)",
             f"{x}.t().reshape(-1, {width})",
+            f"{x}.reshape({width}, -1).t()",
             f"{x} + {x}[:1]",
             f"{x}.flip(0)",
             f"({x} @ {x}.t()).tanh() @ {x} / {x}.size(0)",

@@ -177,6 +177,13 @@ def test_wheel_from_a_git_url_rewrites_both_formats(tmp_path, workload_file):
     url = f"git+file://{tmp_path / 'source.git'}"
     pip = [sys.executable, "-m", "pip"]
     environment = {**os.environ, "CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count())}
+    # The quickest build, since this tests the packaging: not optimized, in few units, for one GPU.
+    environment |= {
+        "SKBUILD_CMAKE_BUILD_TYPE": "None",
+        "SKBUILD_CMAKE_DEFINE": "CMAKE_UNITY_BUILD_BATCH_SIZE=0;CMAKE_DISABLE_PRECOMPILE_HEADERS=ON",
+        "CXXFLAGS": "-DNDEBUG",
+        "CUDAARCHS": "80",
+    }
     call(*pip, "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, url, env=environment)
     # An environment with this one's packages, but without the checkout.
     call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")

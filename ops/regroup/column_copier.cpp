@@ -85,10 +85,11 @@ void ColumnCopier::copy(c10::ArrayRef<Matrix> inputs, c10::ArrayRef<Matrix> outp
   const int64_t rowBytes = columns_ * outputs[0].elementSize;
   // Each run is decoded once for a tile of rows. More rows would fight over the cache's ways, and
   // wide runs that come from memory gain more from fewer streams than from less decoding.
-  const bool streams = rows * rowBytes >= (8 << 20) && rowBytes >= 64 * std::ssize(runs_);
+  const bool narrow = rowBytes < 64 * std::ssize(runs_);
+  const int64_t rowTile = narrow ? 8 : rows * rowBytes >= (8 << 20) ? 2 : 4;
   cpu::parallelOver(rows, rows * rowBytes, [&](int64_t begin, int64_t end) {
     copyColumns(runs_.data(), aheadColumns_.data(), runs_.size(), inputs.data(), outputs.data(),
-                begin, end, streams ? 2 : 4);
+                begin, end, rowTile);
   });
 }
 

@@ -20,17 +20,23 @@ struct Strip {
 template <int Step>
 RECFUSE_INLINE void copyInSteps(Strip strip, int64_t bytes) {
   using Block = Vector<char, (Step < kVectorBytes ? Step : kVectorBytes)>;
+  const auto move = [&](int64_t row, int64_t at) __attribute__((always_inline)) {
+    const char* from = strip.from + row * strip.fromStride + at;
+    __builtin_prefetch(from + strip.ahead);
+    for (int part = 0; part < Step; part += sizeof(Block))
+      store(strip.to + row * strip.toStride + at + part, load<Block>(from + part));
+  };
+  // Where a run is one move, loops would cost more than the copy.
+  const auto moveRows = [&](int64_t rows) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < rows; ++row) move(row, 0);
+  };
+  if (bytes == Step && strip.rows == 8) return moveRows(8);
+  if (bytes == Step && strip.rows == 4) return moveRows(4);
   const int64_t last = bytes - Step;
   for (int64_t row = 0; row < strip.rows; ++row) {
-    const char* from = strip.from + row * strip.fromStride;
-    char* to = strip.to + row * strip.toStride;
-    const auto move = [&](int64_t at) {
-      __builtin_prefetch(from + at + strip.ahead);
-      for (int part = 0; part < Step; part += sizeof(Block))
-        store(to + at + part, load<Block>(from + at + part));
-    };
-    for (int64_t at = 0; at < last; at += Step) move(at);
-    move(last);
+    for (int64_t at = 0; at < last; at += Step) move(row, at);
+    move(row, last);
   }
 }
 

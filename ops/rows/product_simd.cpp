@@ -31,7 +31,7 @@ RECFUSE_INLINE void pointInto(const float** to, const float* row, const int32_t*
   for (; i + kAddresses <= count; i += kAddresses) {
     const auto own =
         __builtin_convertvector(load<Vector<int32_t, kAddresses>>(offsets + i), Addresses);
-    store(to + i, own * 4 + reinterpret_cast<int64_t>(row));
+    store(static_cast<void*>(to + i), own * 4 + reinterpret_cast<int64_t>(row));
   }
   for (; i < count; ++i) to[i] = row + offsets[i];
 }

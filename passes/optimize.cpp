@@ -16,6 +16,8 @@
 namespace recfuse {
 namespace {
 
+constexpr const char* kExactMark = "recfuse_exact";
+
 // All but the last have a guard.
 std::shared_ptr<Graph> chooseAmong(const std::vector<Version>& versions, bool stockOps) {
   auto graph = std::make_shared<Graph>();
@@ -219,11 +221,15 @@ class ModuleRewriter {
       report.remarks.insert(report.remarks.end(), fast.remarks.begin(), fast.remarks.end());
     }
     methods.push_back(emptyMethod("recfuse_refresh", original_.type()));
-    if (options_.stockOps)
-      return {assembleModule(state_, recipes, constants, methods), std::move(report)};
+    const auto assemble = [&] {
+      jit::Module module = assembleModule(state_, recipes, constants, methods);
+      if (options_.exact) module.type()->addConstant(kExactMark, true);
+      return module;
+    };
+    if (options_.stockOps) return {assemble(), std::move(report)};
     holder_.forgetWeights(*methods.back().graph);
     const WeightsPlan plan = planWeights(state_, recipes, constants);
-    jit::Module module = assembleModule(state_, recipes, constants, methods);
+    jit::Module module = assemble();
     holder_.addTo(module, plan);
     return {module, std::move(report)};
   }
@@ -245,5 +251,7 @@ Optimized optimize(const jit::Module& module, const OptimizeOptions& options) {
 }
 
 bool isRewritten(const jit::Module& module) { return module.hasattr(ConstantPool::kAttribute); }
+
+bool isExact(const jit::Module& module) { return module.type()->hasConstant(kExactMark); }
 
 }  // namespace recfuse

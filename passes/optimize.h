@@ -49,6 +49,9 @@ RECFUSE_API Optimized optimize(const torch::jit::Module& module,
 
 RECFUSE_API bool isRewritten(const torch::jit::Module& module);
 
+// Whether it was rewritten with `exact`. The saved file keeps that.
+RECFUSE_API bool isExact(const torch::jit::Module& module);
+
 // In the order in which they run.
 RECFUSE_API std::vector<std::string> passNames();
 

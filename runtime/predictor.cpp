@@ -10,6 +10,7 @@
 #include "runtime/model_file.h"
 #include "runtime/runtime_pool.h"
 #include "runtime/update_lock.h"
+#include "runtime/vetted_kernels.h"
 #include "runtime/weight_updates.h"
 
 namespace recfuse {
@@ -104,6 +105,7 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
       refusal = objectionToStaticRuntime(*planned, cautious);
       if (!refusal && cautious && hidesNames(*planned, resultTypeOf(*parts.forward)))
         refusal = "Static Runtime would lose the names of a prim::TupleConstruct";
+      if (!refusal && isExact(parts.module)) keepInterpretersBits(*planned);
       if (!refusal) parts.pool = std::make_unique<RuntimePool>(planned);
       parts.retries = cautious;
     }

@@ -10,4 +10,7 @@ std::string overloadOf(const Node* node);
 
 bool hasUnvettedKernel(const Node* node);
 
+// Has Static Runtime call the interpreter's kernel wherever its own may round in another way.
+void keepInterpretersBits(Graph& graph);
+
 }  // namespace recfuse

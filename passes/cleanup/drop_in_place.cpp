@@ -11,23 +11,18 @@ namespace {
 
 bool isFloat(Value* tensor, Facts& facts) {
   Node* maker = tensor->node();
-  if (isOp(maker, "aten::batch_norm") || isOp(maker, "aten::layer_norm")) return true;
-  const auto dtype = facts.knownDtype(isOp(maker, "aten::linear") ? maker->input(1) : tensor);
+  if (hasTrait(maker, kNeedsFloats)) return true;
+  const auto dtype = facts.knownDtype(hasTrait(maker, kLayer) ? maker->input(1) : tensor);
   return dtype && c10::isFloatingType(*dtype);
 }
 
 }  // namespace
 
 void dropInPlace(Rewriter& rewriter) {
-  static const Names kKeepsDtype{"aten::elu_",       "aten::gelu_",     "aten::hardsigmoid_",
-                                 "aten::hardswish_", "aten::hardtanh_", "aten::leaky_relu_",
-                                 "aten::mish_",      "aten::relu6_",    "aten::relu_",
-                                 "aten::selu_",      "aten::silu_"};
-  static const Names kMakesFloats{"aten::exp_", "aten::sigmoid_", "aten::tanh_"};
   rewriter.tryEach([&](Node* node) {
     const std::string_view name = nameOf(node);
-    if (!kKeepsDtype.contains(name) &&
-        !(kMakesFloats.contains(name) && isFloat(node->input(0), rewriter.facts)))
+    if (!hasTrait(node, kHasPlainForm) &&
+        !(hasTrait(node, kHasPlainFormForFloats) && isFloat(node->input(0), rewriter.facts)))
       return false;
     Value* target = node->input(0);
     const auto mayKeepView = [&](const jit::Use& use) {

@@ -97,8 +97,11 @@ jit::Module assembleModule(const ModuleState& state, const Recipes& recipes,
                               copier.copy(original._ivalue()->getSlot(slot)),
                               type->is_parameter(slot), type->is_buffer(slot));
   }
-  for (size_t slot = 0; slot < type->numConstants(); ++slot)
-    module.type()->addConstant(type->getConstantName(slot), type->getConstant(slot));
+  for (size_t slot = 0; slot < type->numConstants(); ++slot) {
+    // Ours describe an earlier rewrite, which was frozen since.
+    if (!type->getConstantName(slot).starts_with("recfuse_"))
+      module.type()->addConstant(type->getConstantName(slot), type->getConstant(slot));
+  }
   joinSourceLines(methods);
   for (const RewrittenMethod& method : methods) addMethod(module, type, method);
   padLongBranches(*module.type(), methods);

@@ -53,8 +53,8 @@ const Rule* ruleOf(const Node* node) {
   return row != nullptr || isPrivate(node) ? row : &kBySchema;
 }
 
-bool hasTrait(const Node* node, Traits anyOf) {
-  const auto found = ruleTable().find(node->kind());
+bool hasTrait(c10::Symbol op, Traits anyOf) {
+  const auto found = ruleTable().find(op);
   return found != ruleTable().end() && (found->second.traits & anyOf) != 0;
 }
 

@@ -8,7 +8,7 @@
 namespace recfuse {
 
 using Traits = uint32_t;
-enum Trait : uint16_t {
+enum Trait : uint32_t {
   // It has no usable schema, and only builds or takes apart its inputs.
   kStructural = 1U << 0,
   // Its result is a window on its first input, or an item of it. It reads no element.
@@ -36,6 +36,19 @@ enum Trait : uint16_t {
   kAnyFirstInput = 1U << 12,
   // Its first input comes to share the memory of the others.
   kTakesMemory = 1U << 13,
+  // Its input 1 is a matrix with a row for each output, and its input 2 a bias.
+  kLayer = 1U << 14,
+  // It takes only floats.
+  kNeedsFloats = 1U << 15,
+  // It works in place, and its form without the underscore gives the same: always, or for floats.
+  kHasPlainForm = 1U << 16,
+  kHasPlainFormForFloats = 1U << 17,
+  // A last result of int64 holds places in its first input, which it picks by order along `dim`.
+  kRanks = 1U << 18,
+  // It is pointwise, and its result may be a small difference of terms as large as its first input.
+  kCancels = 1U << 19,
+  // Static Runtime's kernel for it may round in another way than the interpreter's.
+  kStaticRounds = 1U << 20,
 };
 
 // A missing function knows nothing, or defers to the schema. A function describes a call that did
@@ -53,6 +66,13 @@ struct Rule {
   std::optional<int64_t> (*length)(const Call& call) = nullptr;
   // It cannot raise.
   bool (*safe)(const Call& call) = nullptr;
+  // The overloads whose kernels in Static Runtime give the interpreter's answer, or raise.
+  // test/runtime/test_engines.py reads these, and tries each with every dtype and layout. Among the
+  // others, stack garbles a strided input, div drops precision, diff crashes on an empty tensor,
+  // and clamp with tensors for bounds does not promote. to.prim_dtype can crash torch itself.
+  std::vector<std::string_view> vetted;
+  // Whether this call of a vetted overload is an exception.
+  bool (*unvetted)(const Node* node) = nullptr;
 };
 
 struct RuleRow {
@@ -70,7 +90,8 @@ std::vector<std::string> fusedNames(std::string_view family);
 
 // Null for an op that may do anything.
 const Rule* ruleOf(const Node* node);
-bool hasTrait(const Node* node, Traits anyOf);
+RECFUSE_API bool hasTrait(c10::Symbol op, Traits anyOf);
+inline bool hasTrait(const Node* node, Traits anyOf) { return hasTrait(node->kind(), anyOf); }
 
 // For rows.
 inline bool noInput(Node* /*node*/, size_t /*input*/) { return false; }

@@ -9,11 +9,18 @@ import pytest
 import torch
 
 import recfuse
-from support.answers import assert_same_outcome, run
+from support.answers import assert_same_outcome, reloaded, run
 from support.rewriting import without_methods
 
-SOURCE = (Path(__file__).parents[2] / "runtime/vetted_kernels.cpp").read_text()
-VETTED = re.findall(r'"(aten::[\w.]+)"', SOURCE.split("kVettedKernels{")[1].split("}")[0])
+RULES = "".join(
+    map(Path.read_text, sorted((Path(__file__).parents[2] / "passes/rules").glob("*.cpp")))
+)
+VETTED = [
+    f"{op}.{overload}".rstrip(".")
+    for ops, overloads in re.findall(r'\{\{("[^{}]*)\},\s*\{[^{}]*\.vetted = \{([^{}]*)\}', RULES)
+    for op in re.findall(r'"(.*?)"', ops)
+    for overload in re.findall(r'"(.*?)"', overloads)
+]
 UNVETTED = [
     "torch.stack([x, y], 1)",
     "x / y",
@@ -127,6 +134,38 @@ def test_vetted_kernel(overload):
     assert tried
     for predictor, model in tried:
         assert_same_answers_on_awkward_tensors(predictor, model)
+
+
+def test_every_vetted_row_is_read():
+    assert len(VETTED) > RULES.count(".vetted =") > 25
+
+
+LAYERS = [
+    "torch.ops.aten.linear(x.unsqueeze(0), y, y[:, 0])",
+    "torch.addmm(y[:, 0], x, y.t())",
+    "x.view(2, -1, x.size(1)).transpose(0, 1) @ y.t()",
+    "x.sigmoid(), y.tanh(), x.softmax(1)",
+    "x.sum(0), x.mean(1), x.sum()",
+    "torch.add(x, y[0], alpha=0.3).relu() * 0.7 - x.clamp(0.1)",
+]
+
+
+@pytest.mark.parametrize(
+    ("expression", "engine"),
+    [
+        *((each, "auto") for each in LAYERS),
+        ("torch.layer_norm(x, [1024]), x.abs().log()", "static"),
+    ],
+)
+def test_exact_model_keeps_its_bits_in_static_runtime(expression, engine):
+    model = compiled(expression)
+    predictor = recfuse.Predictor(reloaded(recfuse.optimize(model, exact=True)), engine=engine)
+    assert predictor.engine == "Static Runtime"
+    for rows in (48, 48, 2, 768):
+        request = torch.randn(rows, 1024), torch.randn(40, 1024)
+        # Once it is warm, torch's executor splits addmm in two, and so rounds in a third way.
+        with torch.jit.optimized_execution(False):
+            assert_same_outcome(run(predictor, request), run(model, request))
 
 
 @pytest.mark.parametrize("expression", UNVETTED)

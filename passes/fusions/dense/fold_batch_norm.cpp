@@ -1,7 +1,7 @@
 // Before:  y = batch_norm(linear(x, w, b), gamma, beta, mean, var)
 // After:   y = linear(x, w * scale, (b - mean) * scale + beta)   # computed ahead
-// When:    no row program took the two, as on a GPU or in another dtype than float32. The layer's
-//          result is a matrix that nothing else uses, and all the weights are fixed.
+// When:    no row program took the two, as on a GPU or in float64. The layer's result is a matrix
+//          that nothing else uses, and all the weights are fixed and not in half precision.
 #include "passes/fusions/fusions.h"
 
 namespace recfuse {
@@ -13,25 +13,22 @@ class NormFolder {
  public:
   explicit NormFolder(Recipes& recipes) : recipes_(recipes) {}
 
-  // The layer's new weight and bias. Half precision is rounded only at the end.
+  // The layer's new weight and bias.
   std::pair<at::Tensor, at::Tensor> fold(Node* layer, Node* norm) {
-    const c10::ScalarType dtype = constantTensor(layer->input(1))->scalar_type();
-    const auto wide = [&](Value* weight) {
-      return cast(*constantTensor(weight), dtype == c10::kDouble ? dtype : c10::kFloat);
-    };
+    const auto fixed = [](Value* weight) { return *constantTensor(weight); };
     const IValue epsilon = *jit::toIValue(argument(norm, "eps"));
     at::Tensor scale =
-        run("aten::rsqrt", {run("aten::add", {wide(argument(norm, "running_var")), epsilon, 1})});
+        run("aten::rsqrt", {run("aten::add", {fixed(argument(norm, "running_var")), epsilon, 1})});
     if (isGiven(argument(norm, "weight")))
-      scale = run("aten::mul", {scale, wide(argument(norm, "weight"))});
-    at::Tensor bias = run("aten::neg", {wide(argument(norm, "running_mean"))});
-    if (isGiven(layer->input(2))) bias = run("aten::add", {bias, wide(layer->input(2)), 1});
+      scale = run("aten::mul", {scale, fixed(argument(norm, "weight"))});
+    at::Tensor bias = run("aten::neg", {fixed(argument(norm, "running_mean"))});
+    if (isGiven(layer->input(2))) bias = run("aten::add", {bias, fixed(layer->input(2)), 1});
     bias = run("aten::mul", {bias, scale});
     if (isGiven(argument(norm, "bias")))
-      bias = run("aten::add", {bias, wide(argument(norm, "bias")), 1});
+      bias = run("aten::add", {bias, fixed(argument(norm, "bias")), 1});
     const at::Tensor weight =
-        run("aten::einsum", {"oi,o->oi", std::vector{wide(layer->input(1)), scale}, IValue()});
-    return {cast(weight, dtype), cast(bias, dtype)};
+        run("aten::einsum", {"oi,o->oi", std::vector{fixed(layer->input(1)), scale}, IValue()});
+    return {weight, bias};
   }
 
  private:
@@ -39,10 +36,6 @@ class NormFolder {
     const auto result = recipes_.compute(op, std::move(arguments));
     if (!result) throw CannotCompute();
     return *result;
-  }
-  at::Tensor cast(const at::Tensor& tensor, c10::ScalarType dtype) {
-    return tensor.scalar_type() == dtype ? tensor
-                                         : run("aten::to", {tensor, dtype, false, false, IValue()});
   }
 
   Recipes& recipes_;
@@ -77,9 +70,16 @@ void foldBatchNorm(Rewriter& rewriter) {
     if (!isOp(norm, "aten::batch_norm") || constantBool(argument(norm, "training")) != false)
       return false;
     Node* layer = norm->input(0)->node();
-    if (!isOp(layer, "aten::linear") || onlyUser(layer->output()) != norm ||
+    if (!hasTrait(layer, kLayer) || onlyUser(layer->output()) != norm ||
         layer->owningBlock() != norm->owningBlock() || !hasFixedWeights(layer, norm))
       return false;
+    // torch sums exact products in float32 and rounds once. Folded, each weight would be rounded,
+    // which shows where large terms cancel, and a small variance would overflow float16.
+    if (constantTensor(layer->input(1))->element_size() < 4) {
+      rewriter.remarks.declined(
+          norm, "a batch norm stays: folded weights are too coarse in half precision");
+      return false;
+    }
     if (!rewriter.facts.assumeRank(layer->output(), 2)) {
       rewriter.remarks.declined(norm, "a batch norm stays: its input is not known to be a matrix");
       return false;

@@ -48,7 +48,7 @@ class OptimizeCommand final : public Command {
       try {
         result["verify"] = compareModels(
             first, [&] { return inEvalMode(reloaded.module); },
-            [&](const jit::Module&) { return options.samples; }, device(), /*exact=*/false);
+            [&](const jit::Module&) { return options.samples; }, device(), options.exact);
       } catch (const NeedsGpu& reason) {
         result["verify"] = {{"skipped", reason.what()}};
       }

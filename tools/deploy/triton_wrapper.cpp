@@ -252,7 +252,8 @@ TritonModel fitForTriton(const jit::Module& module, const std::vector<Request>& 
   // On a copy, so that the saved model's state is not that after the samples.
   const jit::Module copy =
       inEvalMode(movedTo(StateCopier().copy(module._ivalue()).toModule(), device));
-  for (const Outcome& outcome : runAll(copy, samples, device)) {
+  for (const Outcome& outcome :
+       Runner([&] { return copy; }, [&](const jit::Module&) { return samples; }, device).run()) {
     if (outcome.error) {
       throw Error(fmt::format("request {} raises: {}. Give requests that the model accepts.",
                               results.size(), *outcome.error));

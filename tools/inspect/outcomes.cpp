@@ -1,16 +1,13 @@
 #include "tools/inspect/outcomes.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
-#include <ATen/ops/randn.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/passes/inliner.h>
-#include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/jit/runtime/jit_exception.h>
 #include <torch/custom_class.h>
-#include <torch/library.h>
 
+#include "passes/analysis/module_state.h"
 #include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
 #include "runtime/model_file.h"
@@ -19,58 +16,67 @@
 namespace recfuse {
 namespace {
 
-at::Tensor jittered(const at::Tensor& terms, int64_t seed) {
-  if (terms.scalar_type() != c10::kFloat || terms.layout() != c10::kStrided) return terms;
-  const at::Tensor noise =
-      at::randn(terms.sizes(), at::detail::createCPUGenerator(seed), c10::kFloat);
-  return terms.mul(noise.to(terms.device()).mul_(std::numeric_limits<float>::epsilon()).add_(1));
-}
+constexpr const char* kGeneralForward = "recfuse_general_forward";
+constexpr size_t kMaxKeptBytes = size_t{256} << 20;
 
-TORCH_LIBRARY_FRAGMENT(recfuse_tools, library) {
-  library.def("jitter(Tensor(a) terms, int seed) -> Tensor(a)", jittered);
-}
-
-void jitterSums(Graph& graph, int64_t seed) {
-  static const Names kSums{
-      "aten::addmm",      "aten::baddbmm", "aten::batch_norm", "aten::bmm",         "aten::conv1d",
-      "aten::layer_norm", "aten::linear",  "aten::matmul",     "aten::mean",        "aten::mm",
-      "aten::softmax",    "aten::sum",     "aten::tensordot",  "aten::_convolution"};
-  for (Node* node : allNodes(graph.block())) {
-    const size_t terms = isOp(node, "aten::addmm") || isOp(node, "aten::baddbmm") ? 1 : 0;
-    if (!kSums.contains(nameOf(node)) || !isTensor(node->input(terms))) continue;
-    const Builder here(node);
-    node->replaceInput(
-        terms, here.op("recfuse_tools::jitter", {node->input(terms), here.constant(seed += 1000)},
-                       c10::TensorType::get()));
+// A TorchBind object hides its size, and may refuse to be copied.
+bool fitsIn(size_t& bytes, const IValue& value) {
+  if (torch::isCustomClass(value)) return false;
+  if (value.isTensor() && value.toTensor().defined()) {
+    const size_t own = value.toTensor().numel() * value.toTensor().element_size();
+    return own <= std::exchange(bytes, bytes - std::min(own, bytes));
   }
+  bool fits = true;
+  forEachChild(value, [&](const IValue& child) { fits = fits && fitsIn(bytes, child); });
+  return fits;
 }
+
+}  // namespace
 
 // Runs forward as torch's executor would, but for the optimizations that take minutes on a large
 // model and are not what is being checked.
-class Forward {
+class Runner::Forward {
  public:
-  Forward(const jit::Module& module, int64_t jitter)
-      : module_(module), jitter_(jitter), code_(compile(false)) {}
+  explicit Forward(std::shared_ptr<Graph> source)
+      : source_(std::move(source)), code_(compile(false)) {}
 
-  IValue run(const Request& request) {
+  const std::shared_ptr<Graph>& source() const { return source_; }
+
+  Outcome runOnce(const jit::Module& module, const Request& request, c10::Device device,
+                  const OpHandler& handler) {
+    Outcome outcome{fitRequest(request, module, device)};
+    // Both models draw the same random numbers, and the caller's generator is left as it was.
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const at::Tensor state = generator.get_state();
+    const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
     try {
-      return runWith(code_, request);
-    } catch (const jit::JITException& error) {
-      if (std::string_view(error.what()).find(kNeedsGeneralPath) == std::string_view::npos) throw;
+      // The result may be part of the module's state, which the next request changes.
+      outcome.result =
+          StateCopier(torch::isCustomClass).copy(run(module, outcome.arguments, handler));
+    } catch (const std::exception& error) {
+      outcome.error = briefMessage(error);
     }
-    code_ = compile(true);
-    return runWith(code_, request);
+    return outcome;
   }
 
  private:
   static constexpr const char* kNeedsGeneralPath = "recfuse: the request needs the general path";
 
+  IValue run(const jit::Module& module, const Request& request, const OpHandler& handler) {
+    try {
+      return runOn(module, request, handler);
+    } catch (const jit::JITException& error) {
+      if (std::string_view(error.what()).find(kNeedsGeneralPath) == std::string_view::npos) throw;
+    }
+    code_ = compile(true);
+    return runOn(module, request, handler);
+  }
+
   // A general path is as long as the original, so it waits until a request misses the guard.
   jit::Code compile(bool withGeneralPath) const {
-    const std::shared_ptr<Graph> graph = module_.get_method("forward").graph()->copy();
+    const std::shared_ptr<Graph> graph = source_->copy();
     for (Node* call : allNodes(graph->block())) {
-      if (call->kind() != c10::prim::CallMethod ||
-          call->s(c10::attr::name) != "recfuse_general_forward")
+      if (call->kind() != c10::prim::CallMethod || call->s(c10::attr::name) != kGeneralForward)
         continue;
       if (withGeneralPath) {
         jit::GraphFunction* callee = jit::tryToGraphFunction(call);
@@ -83,46 +89,64 @@ class Forward {
           here.op("prim::Uninitialized", {}, call->output()->type()));
       call->destroy();
     }
-    const std::shared_ptr<Graph> prepared = asTorchRunsIt(*graph);
-    if (jitter_ != 0) jitterSums(*prepared, jitter_);
-    return jit::Code(prepared, "forward");
+    return jit::Code(asTorchRunsIt(*graph), "forward");
   }
 
-  IValue runWith(const jit::Code& code, jit::Stack stack) const {
-    stack.insert(stack.begin(), module_._ivalue());
-    jit::InterpreterState(code).run(stack);
+  IValue runOn(const jit::Module& module, jit::Stack stack, const OpHandler& handler) const {
+    stack.insert(stack.begin(), module._ivalue());
+    if (handler) {
+      const Interception interception(handler);
+      // A fork stays on this thread, so that its ops are seen too, and in one order.
+      jit::InterpreterState(code_, [](const std::function<void()>& task) { task(); }).run(stack);
+    } else {
+      jit::InterpreterState(code_).run(stack);
+    }
     return stack.at(0);
   }
 
-  const jit::Module& module_;
-  int64_t jitter_;
+  std::shared_ptr<Graph> source_;
   jit::Code code_;
 };
 
-Outcome runOnce(const jit::Module& module, Forward& forward, const Request& request,
-                c10::Device device) {
-  Outcome outcome{fitRequest(request, module, device)};
-  // Both models draw the same random numbers, and the caller's generator is left as it was.
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const at::Tensor state = generator.get_state();
-  const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
-  try {
-    // The result may be part of the module's state, which the next request changes.
-    outcome.result = StateCopier(torch::isCustomClass).copy(forward.run(outcome.arguments));
-  } catch (const std::exception& error) {
-    outcome.error = briefMessage(error);
-  }
-  return outcome;
+Runner::Runner(ModelMaker make, RequestMaker requests, c10::Device device)
+    : make_(std::move(make)), requests_(std::move(requests)), device_(device) {}
+
+Runner::~Runner() = default;
+
+Runner::Forward& Runner::forwardOf(const jit::Module& module, bool generalPath) {
+  const std::shared_ptr<Graph> source =
+      module
+          .get_method(generalPath && module.find_method(kGeneralForward) ? kGeneralForward
+                                                                         : "forward")
+          .graph();
+  if (forward_ == nullptr || forward_->source() != source)
+    forward_ = std::make_unique<Forward>(source);
+  return *forward_;
 }
 
-}  // namespace
-
-std::vector<Outcome> runAll(const jit::Module& module, const std::vector<Request>& requests,
-                            c10::Device device, int64_t jitter) {
+std::vector<Outcome> Runner::run(const RunOptions& options) {
+  std::optional<Loaded> loaded = std::exchange(kept_, std::nullopt);
+  if (!loaded) {
+    const jit::Module made = make_();
+    loaded = {made, requests_(made)};
+    isRewritten_ = recfuse::isRewritten(made);
+    isExact_ = recfuse::isExact(made);
+  }
   const PlainModes modes;
-  Forward forward(module, jitter);
-  return c10::fmap(
-      requests, [&](const Request& request) { return runOnce(module, forward, request, device); });
+  size_t room = kMaxKeptBytes;
+  const bool keeps = std::exchange(hasRun_, true) && fitsIn(room, loaded->module._ivalue());
+  const jit::Module module =
+      keeps ? StateCopier().copy(loaded->module._ivalue()).toModule() : loaded->module;
+  Forward& forward = forwardOf(module, options.generalPath);
+  std::vector<Outcome> outcomes;
+  for (size_t i = 0; i < std::min(options.count, loaded->requests.size()); ++i) {
+    outcomes.push_back(forward.runOnce(module, loaded->requests[i], device_,
+                                       options.handlerFor ? options.handlerFor(i) : OpHandler()));
+  }
+  if (keeps) kept_ = std::move(loaded);
+  // The code of a frozen model holds its weights.
+  if (!keeps && !module.hasattr("training")) forward_.reset();
+  return outcomes;
 }
 
 }  // namespace recfuse

@@ -1,172 +1,164 @@
 #include "tools/inspect/verify.h"
 
-#include <ATen/ops/isclose.h>
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
-#include "tools/inspect/outcomes.h"
+#include "passes/rules/rule.h"
+#include "tools/inspect/doubts.h"
+#include "tools/inspect/other_rounding.h"
+#include "tools/inspect/ties.h"
 
 namespace recfuse {
 namespace {
 
-using c10::IValue;
+// A right model needs a few of these runs, and only a wrong one all.
+constexpr uint64_t kNoisyRuns = 32;
+// The first ones count as far as the loudest of all is likely to, which saves the others.
+constexpr uint64_t kEarlyRuns = 4;
+constexpr double kEarlyReach = 1.5;
 
-// By the place of a tensor, its largest difference.
-using Differences = std::map<std::string, double>;
+bool areIdentical(const std::vector<Outcome>& a, const std::vector<Outcome>& b) {
+  const Pairing pairing = pairUp(a, b);
+  return pairing.differences.empty() && Doubts(pairing.pairs).empty();
+}
 
-class Comparison {
+double largestFloatDifference(const std::vector<Pair>& pairs) {
+  double largest = 0;
+  for (const Pair& pair : pairs) {
+    if (!pair.first.isDouble() &&
+        !(pair.first.isTensor() && pair.first.toTensor().is_floating_point()))
+      continue;
+    const at::Tensor a = elementsOf(pair.first);
+    const at::Tensor b = elementsOf(pair.second);
+    if (a.equal(b)) continue;
+    largest = std::max(
+        largest,
+        a.to(at::kDouble).sub(b.to(at::kDouble)).abs_().nan_to_num_(0, 0).max().item<double>());
+  }
+  return largest;
+}
+
+// Finds out how far the first model's own rounding moves each element, by running it again.
+class RoundingJudge {
  public:
-  // `allowed` adds to the usual tolerances.
-  explicit Comparison(bool exact, Differences allowed = {})
-      : exact_(exact), allowed_(std::move(allowed)) {}
+  RoundingJudge(Runner& first, Runner& second, const std::vector<Outcome>& firsts,
+                const std::vector<Outcome>& seconds)
+      : first_(first),
+        second_(second),
+        firsts_(firsts),
+        seconds_(seconds),
+        roundings_(firsts.size()),
+        ties_(firsts.size()) {}
 
-  void compare(const IValue& a, const IValue& b, const std::string& place) {
-    if (a.tagKind() != b.tagKind()) return differ(place, "is {} and {}", a.tagKind(), b.tagKind());
-    if (a.isTensor()) return compareTensors(a.toTensor(), b.toTensor(), place);
-    if (a.isList()) return compareItems(a.toListRef(), b.toListRef(), place);
-    if (a.isTuple())
-      return compareItems(a.toTupleRef().elements().asArrayRef(),
-                          b.toTupleRef().elements().asArrayRef(), place);
-    if (a.isObject()) return compareItems(a.toObjectRef().slots(), b.toObjectRef().slots(), place);
-    if (a.isGenericDict()) return compareDicts(a.toGenericDict(), b.toGenericDict(), place);
-    // As text, by which NaN equals NaN, and enums of two modules can be equal.
-    if (!a.isCapsule() && c10::str(a) != c10::str(b))
-      differ(place, "is {} and {}", c10::str(a), c10::str(b));
+  // Returns those that remain.
+  std::vector<std::string> judge(Doubts doubts) {
+    count_ = doubts.requestCount();
+    const std::vector<Outcome> precise = runPrecisely();
+    const std::vector<Outcome> reference = runFirst([&](size_t i) { return ties_[i].recording(); });
+    // Our ops hide their steps. So if the first model has them, its original judges both.
+    const bool judgesBoth = first_.isRewritten();
+    if (!areIdentical(reference, judgesBoth ? runFirst({}) : firsts_)) {
+      doubts.allowUsualTolerances();
+      return doubts.describe();
+    }
+    if (!judgesBoth) return remaining(std::move(doubts), reference, precise);
+    for (const std::vector<Outcome>* outcomes : {&firsts_, &seconds_}) {
+      const Pairing pairing = pairUp(reference, *outcomes);
+      if (!pairing.differences.empty() ||
+          !remaining(Doubts(pairing.pairs), reference, precise).empty())
+        return doubts.describe();
+    }
+    return {};
   }
-
-  template <class... Args>
-  void differ(const std::string& place, fmt::format_string<Args...> text, Args&&... args) {
-    differences_.push_back(place + " " + fmt::format(text, std::forward<Args>(args)...));
-  }
-
-  const std::vector<std::string>& differences() const { return differences_; }
-  const Differences& inFloats() const { return inFloats_; }
-  double largestRounding() const { return largestRounding_; }
 
  private:
-  void compareItems(c10::ArrayRef<IValue> a, c10::ArrayRef<IValue> b, const std::string& place) {
-    if (a.size() != b.size()) return differ(place, "has {} and {} items", a.size(), b.size());
-    for (size_t i = 0; i < a.size(); ++i) compare(a[i], b[i], fmt::format("{}[{}]", place, i));
+  std::vector<Outcome> runFirst(std::function<OpHandler(size_t)> handlerFor) {
+    return first_.run({.generalPath = true, .count = count_, .handlerFor = std::move(handlerFor)});
   }
 
-  void compareDicts(const c10::impl::GenericDict& a, const c10::impl::GenericDict& b,
-                    const std::string& place) {
-    if (a.size() != b.size()) return differ(place, "has {} and {} keys", a.size(), b.size());
-    for (auto x = a.begin(), y = b.begin(); x != a.end(); ++x, ++y) {
-      compare(x->key(), y->key(), "a key of " + place);
-      compare(x->value(), y->value(), c10::str(place, "[", x->key(), "]"));
+  // If it meets an op that ranks, it also finds what the second model picked.
+  std::vector<Outcome> runPrecisely() {
+    bool ranks = false;
+    std::vector<Outcome> outcomes = runFirst([&](size_t i) {
+      return [&ranks, precise = roundings_[i].precise()](const c10::OperatorHandle& op,
+                                                         jit::Stack& stack) {
+        precise(op, stack);
+        ranks = ranks || (hasTrait(op, kRanks) && op.schema().argumentIndexWithName("dim"));
+      };
+    });
+    if (!ranks) return outcomes;
+    second_.run({.count = count_, .handlerFor = [&](size_t i) { return ties_[i].listening(); }});
+    // An op of ours may rank out of sight.
+    for (const Pair& pair : pairUp(firsts_, seconds_).pairs) {
+      if (pair.second.isTensor()) ties_[pair.request].guess(pair.second.toTensor());
     }
+    return outcomes;
   }
 
-  void compareTensors(const at::Tensor& a, const at::Tensor& b, const std::string& place) {
-    if (!a.defined() || !b.defined())
-      return a.defined() == b.defined() ? void() : differ(place, "is undefined in one");
-    if (a.dtype() != b.dtype())
-      return differ(place, "has dtypes {} and {}", c10::str(a.dtype()), c10::str(b.dtype()));
-    if (a.sizes() != b.sizes())
-      return differ(place, "has shapes {} and {}", a.sizes().vec(), b.sizes().vec());
-    if (a.device() != b.device())
-      return differ(place, "is on {} and {}", a.device().str(), b.device().str());
-    const at::Tensor x = a.to_dense();
-    const at::Tensor y = b.to_dense();
-    const at::Tensor same = x.eq(y).logical_or(x.ne(x).logical_and(y.ne(y)));
-    if (same.all().item<bool>()) return;
-    const at::Tensor wrong = same.logical_not();
-    const auto largest =
-        x.to(at::kDouble).sub(y.to(at::kDouble)).abs().masked_select(wrong).max().item<double>();
-    // The tolerances of torch.testing.
-    const double relative = a.scalar_type() == at::kHalf       ? 1e-3
-                            : a.scalar_type() == at::kBFloat16 ? 1.6e-2
-                                                               : 1.3e-6;
-    if (a.is_floating_point() && std::isfinite(largest))
-      inFloats_[place] = std::max(inFloats_[place], largest);
-    if (!exact_ && a.is_floating_point() &&
-        at::isclose(y, x, relative, std::max(1e-5, allowed_[place]), true).all().item<bool>()) {
-      largestRounding_ = std::max(largestRounding_, largest);
-      return;
+  std::vector<std::string> remaining(Doubts doubts, const std::vector<Outcome>& reference,
+                                     const std::vector<Outcome>& precise) {
+    doubts.allowLastBits();
+    doubts.allowPrecise(pairUp(reference, precise).pairs);
+    for (uint64_t run = 0; run < kNoisyRuns && !doubts.empty(); ++run) {
+      count_ = doubts.requestCount();
+      const std::vector<Outcome> noisy =
+          runFirst([&](size_t i) { return ties_[i].steering(roundings_[i].noisy(run)); });
+      doubts.allowNoise(pairUp(reference, noisy).pairs, run < kEarlyRuns ? kEarlyReach : 1);
     }
-    differ(place, "differs in {} of {} elements, by up to {:g}", wrong.sum().item<int64_t>(),
-           a.numel(), largest);
+    return doubts.describe();
   }
 
-  bool exact_;
-  Differences allowed_;
-  Differences inFloats_;
-  std::vector<std::string> differences_;
-  double largestRounding_ = 0;
+  Runner& first_;
+  Runner& second_;
+  const std::vector<Outcome>& firsts_;
+  const std::vector<Outcome>& seconds_;
+  // By request.
+  std::vector<OtherRounding> roundings_;
+  std::vector<Ties> ties_;
+  // The requests that are run. Those after the last one in doubt need not be.
+  size_t count_ = 0;
 };
 
-// Returns the errors that both raised.
-std::vector<std::string> compareOutcomes(const std::vector<Outcome>& firsts,
-                                         const std::vector<Outcome>& seconds,
-                                         Comparison& comparison) {
-  std::vector<std::string> errors;
-  for (size_t i = 0; i < firsts.size(); ++i) {
-    const Outcome& first = firsts[i];
-    const Outcome& second = seconds.at(i);
-    const std::string name = fmt::format("request {}:", i);
-    if (first.error && second.error) {
-      errors.push_back(*first.error);
-    } else if (first.error || second.error) {
-      comparison.differ(name, "only the {} model raises: {}", first.error ? "first" : "second",
-                        first.error.value_or(second.error.value_or("")));
-    } else {
-      comparison.compare(first.result, second.result, name + " the result");
-    }
-    comparison.compare(c10::ivalue::Tuple::create(first.arguments),
-                       c10::ivalue::Tuple::create(second.arguments),
-                       name + " afterwards, argument");
+void refuseIfAllRaised(const std::vector<std::string>& errors, size_t requests,
+                       c10::Device device) {
+  if (errors.empty() || errors.size() < requests) return;
+  if (device.is_cpu() && errors[0].find("PlacementType::DEVICE") != std::string::npos) {
+    throw NeedsGpu(
+        "the model's quantized tables were placed on a GPU, so it cannot run on the CPU. Verify "
+        "it with the device cuda.");
   }
-  return errors;
+  throw Error(
+      fmt::format("every request raises in both models, so nothing was verified. The first: {}. "
+                  "Give requests that the model accepts.",
+                  errors[0]));
 }
 
 }  // namespace
 
-Json compareModels(const ModelMaker& first, const ModelMaker& second,
-                   const std::function<std::vector<Request>(const torch::jit::Module&)>& requests,
-                   c10::Device device, bool exact) {
-  const auto outcomesOf = [&](const ModelMaker& make, int64_t jitter) {
-    const torch::jit::Module module = make();
-    return runAll(module, requests(module), device, jitter);
-  };
-  const std::vector<Outcome> firsts = outcomesOf(first, 0);
-  const std::vector<Outcome> seconds = outcomesOf(second, 0);
-  Comparison comparison(exact);
-  const std::vector<std::string> errors = compareOutcomes(firsts, seconds, comparison);
-  // Large terms that cancel round by more than the tolerances allow. How much more shows when the
-  // first model's own terms move by their last bit, unless its answers vary anyway.
-  const auto repeatsItself = [&] {
-    Comparison again(true);
-    compareOutcomes(firsts, outcomesOf(first, 0), again);
-    return again.differences().empty();
-  };
-  if (!exact && !comparison.differences().empty() && !comparison.inFloats().empty() &&
-      repeatsItself()) {
-    constexpr int64_t kJitters = 3;
-    constexpr double kMargin = 16;
-    Comparison jitters(true);
-    for (int64_t jitter = 1; jitter <= kJitters; ++jitter)
-      compareOutcomes(firsts, outcomesOf(first, jitter), jitters);
-    Differences allowed = jitters.inFloats();
-    for (auto& [place, difference] : allowed) difference *= kMargin;
-    comparison = Comparison(false, allowed);
-    compareOutcomes(firsts, seconds, comparison);
-  }
-  if (!errors.empty() && errors.size() == firsts.size()) {
-    if (device.is_cpu() && errors[0].find("PlacementType::DEVICE") != std::string::npos) {
-      throw NeedsGpu(
-          "the model's quantized tables were placed on a GPU, so it cannot run on the CPU. Verify "
-          "it with the device cuda.");
-    }
-    throw Error(
-        fmt::format("every request raises in both models, so nothing was verified. The first: {}. "
-                    "Give requests that the model accepts.",
-                    errors[0]));
-  }
-  return {{"ok", comparison.differences().empty()},
+Json compareModels(const ModelMaker& makeFirst, const ModelMaker& makeSecond,
+                   const RequestMaker& requests, c10::Device device, bool exact) {
+  Runner first(makeFirst, requests, device);
+  Runner second(makeSecond, requests, device);
+  const std::vector<Outcome> firsts = first.run();
+  const std::vector<Outcome> seconds = second.run();
+  const auto mayRound = [](const Runner& model) { return model.isRewritten() && !model.isExact(); };
+  exact = exact || ((first.isExact() || second.isExact()) && !mayRound(first) && !mayRound(second));
+
+  Pairing pairing = pairUp(firsts, seconds);
+  refuseIfAllRaised(pairing.errors, firsts.size(), device);
+  Doubts doubts(pairing.pairs);
+  if (!exact) doubts.allowLastBits();
+  const std::vector<std::string> remaining =
+      exact || doubts.empty()
+          ? doubts.describe()
+          : RoundingJudge(first, second, firsts, seconds).judge(std::move(doubts));
+  std::vector<std::string>& differences = pairing.differences;
+  differences.insert(differences.end(), remaining.begin(), remaining.end());
+  return {{"ok", differences.empty()},
+          {"exact", exact},
           {"requests", firsts.size()},
-          {"raised_in_both", errors.size()},
-          {"largest_rounding", comparison.largestRounding()},
-          {"differences", comparison.differences()}};
+          {"raised_in_both", pairing.errors.size()},
+          {"largest_rounding", differences.empty() ? largestFloatDifference(pairing.pairs) : 0.0},
+          {"differences", differences}};
 }
 
 }  // namespace recfuse

@@ -60,7 +60,7 @@ def optimize(
     taken = take(module, example_inputs)
     rewritten, _ = _rewrite(taken, stock_ops, passes, skip, preserve, exact)
     if check and taken.requests:
-        verdict = _verify(taken, rewritten._c, device=str(device), exact=False, for_optimize=True)
+        verdict = _verify(taken, rewritten._c, device=str(device), exact=exact, for_optimize=True)
         if "skipped" in verdict:
             warnings.warn(f"not verified: {verdict['skipped']}", stacklevel=2)
         elif not verdict["ok"]:

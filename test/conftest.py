@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import recfuse
-from tools.rankers import RANKERS
-from tools.workloads import WORKLOADS, write
+from tools.models.rankers import RANKERS
+from tools.models.workloads import WORKLOADS, write
 
 pytest.register_assert_rewrite("support")
 torch.ops.load_library(str(recfuse.fb_library_path()))

@@ -17,7 +17,7 @@ from torchrec.inference.modules import quantize_inference_model, shard_quant_mod
 
 import recfuse
 from recfuse_command import native_root
-from tools.workloads import Towers, export, towers_request
+from tools.models.workloads import Towers, export, towers_request
 
 ROOT = Path(__file__).parents[2]
 FBGEMM = [

@@ -18,7 +18,7 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
 
 import recfuse
 from support.rewriting import jagged, rewrite
-from tools.workloads import export, names
+from tools.models.workloads import export, names
 
 KEYS = names(6)
 

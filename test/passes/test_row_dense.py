@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import recfuse
 from support.answers import assert_equal, ops_run_by, reloaded
 from support.rewriting import rewrite
-from tools.public_models import randomize
+from tools.models.public_models import randomize
 
 PRODUCTS = {"aten::linear", "aten::addmm", "aten::mm", "aten::bmm", "aten::matmul"}
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import recfuse
 from support.answers import ops_run_by
 from support.rewriting import rewrite
-from tools.rankers import CLICKS, RANKERS, mlp
+from tools.models.rankers import CLICKS, RANKERS, mlp
 
 STOCK = {"aten::embedding", "aten::embedding_bag", "aten::segment_reduce", "aten::linear"}
 STOCK |= {"fbgemm::jagged_to_padded_dense", "aten::tile", "aten::cat"}

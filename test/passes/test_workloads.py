@@ -10,8 +10,8 @@ import recfuse
 from support.answers import assert_equal, reloaded
 from support.quantized import fbgemm_calls
 from support.rewriting import rewrite
-from tools.rankers import CPU, RANKERS
-from tools.workloads import ROWS, WORKLOADS
+from tools.models.rankers import CPU, RANKERS
+from tools.models.workloads import ROWS, WORKLOADS
 
 BOOKKEEPING = ("prim::Loop", "prim::CreateObject", "prim::SetAttr", "aten::_set_item", "prim::If")
 

@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import recfuse
 from support.answers import reloaded
-from tools.more_models import MORE_CASES
-from tools.public_models import CASES, HISTORY, build
-from tools.rankers import RANKERS
+from tools.models.more_models import MORE_CASES
+from tools.models.public_models import CASES, HISTORY, build
+from tools.models.rankers import RANKERS
 
 MODELS = [*CASES, *MORE_CASES, *RANKERS]
 FAULT, BATCH, EMPTY_ROWS = 1.001, 32, 8

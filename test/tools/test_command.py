@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from recfuse_command import native_root
 from support.command import command, refusal
 from support.rewriting import as_module, without_methods
-from tools.rankers import RANKERS
+from tools.models.rankers import RANKERS
 
 X = torch.randn(3, 6)
 

@@ -10,7 +10,7 @@ from torch.export import Dim, export
 import recfuse
 from support.answers import reloaded
 from support.command import command, refusal
-from tools.public_models import CASES, build
+from tools.models.public_models import CASES, build
 
 Scores = namedtuple("Scores", "click buy")
 BATCH = {0: Dim.DYNAMIC}

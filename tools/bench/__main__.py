@@ -18,10 +18,10 @@ from tools.bench.rewriting import rewriting
 from tools.bench.routes import exported, python_calls
 from tools.bench.settings import Settings
 from tools.bench.sparse import small_ops
-from tools.more_models import MORE_CASES
-from tools.public_models import CASES
-from tools.rankers import RANKERS
-from tools.workloads import WORKLOADS
+from tools.models.more_models import MORE_CASES
+from tools.models.public_models import CASES
+from tools.models.rankers import RANKERS
+from tools.models.workloads import WORKLOADS
 
 OF_MODELS = {
     each.__name__: each

@@ -26,7 +26,7 @@ from tools.bench.timing import (
     row,
 )
 from tools.bench.torchscript import STOCK_WAYS, in_python, stock_in_python
-from tools.rankers import mlp
+from tools.models.rankers import mlp
 
 SIMD_FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"], "portable": []}
 PEAK_ROUNDS = 50_000

@@ -23,7 +23,7 @@ from tools.bench.timing import (
     stock,
 )
 from tools.bench.torchscript import STOCK_WAYS, in_cpp, stock_in_cpp
-from tools.public_models import Request, build, deepctr
+from tools.models.public_models import Request, build, deepctr
 
 REPEATS = 1000
 

@@ -10,8 +10,8 @@ from tools.bench.models import request
 from tools.bench.settings import BATCHES, Settings
 from tools.bench.timing import heading, micros, race, ratio, row
 from tools.bench.torchscript import in_cpp
-from tools.rankers import CLICKS, RANKERS
-from tools.workloads import ROWS, Arguments
+from tools.models.rankers import CLICKS, RANKERS
+from tools.models.workloads import ROWS, Arguments
 
 
 def with_clicks(lengths: list[int]) -> Arguments:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from tools.bench.timing import WARM_UP_CALLS, Contender, race
-from tools.workloads import Arguments
+from tools.models.workloads import Arguments
 
 TOLERANCE = 1e-4
 

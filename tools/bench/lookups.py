@@ -13,7 +13,7 @@ from tools.bench.settings import Settings
 from tools.bench.table_batched import BareOps, empty_tables
 from tools.bench.timing import fastest, heading, micros, ratio, row
 from tools.bench.torchscript import frozen, in_cpp
-from tools.workloads import names
+from tools.models.workloads import names
 
 STOCK_WAYS = ("table-batched + regroup", "frozen")
 

@@ -14,8 +14,8 @@ from tools.bench.lineup import Lineup, print_failures
 from tools.bench.settings import BATCHES, Settings
 from tools.bench.timing import fastest, heading, micros, race, ratio, row
 from tools.bench.torchscript import STOCK_WAYS, in_cpp, stock_in_cpp
-from tools.rankers import RANKERS
-from tools.workloads import WORKLOADS, Arguments
+from tools.models.rankers import RANKERS
+from tools.models.workloads import WORKLOADS, Arguments
 
 MODELS = WORKLOADS | RANKERS
 OURS = ("recfuse", "recfuse, interpreter", "recfuse, stock ops")

@@ -13,7 +13,7 @@ from tools.bench.models import MODELS, request
 from tools.bench.settings import Settings
 from tools.bench.timing import from_python, heading, micros, race, ratio, row
 from tools.bench.torchscript import in_cpp, in_python
-from tools.workloads import Request
+from tools.models.workloads import Request
 
 REPEATS = 1000
 

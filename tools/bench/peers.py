@@ -16,8 +16,8 @@ from torch.export import Dim, ExportedProgram
 from tools.bench.lineup import Entry, Way
 from tools.bench.machine import processor
 from tools.bench.timing import from_python
-from tools.public_models import Case, Request
-from tools.workloads import Arguments
+from tools.models.public_models import Case, Request
+from tools.models.workloads import Arguments
 
 # If it equalled the width of a layer, an exporter could take the batch for that constant.
 EXAMPLE_BATCH = 41

@@ -13,8 +13,8 @@ from tools.bench.peers import aot_inductor, onnx_runtime
 from tools.bench.settings import BATCHES, Settings
 from tools.bench.timing import fastest, heading, micros, ratio, row
 from tools.bench.torchscript import STOCK_WAYS, in_python, stock_in_python
-from tools.more_models import MORE_CASES
-from tools.public_models import CASES, Case, build
+from tools.models.more_models import MORE_CASES
+from tools.models.public_models import CASES, Case, build
 
 ONNX_RUNTIME = "ONNX Runtime"
 # Each with whether it tunes its own matrix products, which helps some models and hurts others.

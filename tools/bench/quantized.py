@@ -15,7 +15,7 @@ from tools.bench.lineup import TOLERANCE
 from tools.bench.settings import BATCHES, Settings
 from tools.bench.table_batched import BareOps, empty_tables
 from tools.bench.timing import Contender, fastest, heading, micros, race, ratio, row, served, stock
-from tools.workloads import Arguments
+from tools.models.workloads import Arguments
 
 # As TorchRec's quantize_inference_model lays rows out.
 ROW_ALIGNMENT = 16

@@ -15,7 +15,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from recfuse_command import native_root
 from tools.bench.settings import Settings
 from tools.bench.timing import heading, row
-from tools.workloads import ROWS, Request, names, packed_request, workload, write
+from tools.models.workloads import ROWS, Request, names, packed_request, workload, write
 
 
 class TwoGroups(nn.Module):

@@ -11,9 +11,9 @@ from tools.bench.lineup import Lineup, Makers, print_failures
 from tools.bench.settings import BATCHES, Settings
 from tools.bench.timing import heading, micros, ratio, row
 from tools.bench.torchscript import in_cpp, in_python
-from tools.public_models import CASES, build
-from tools.rankers import RANKERS
-from tools.workloads import WORKLOADS
+from tools.models.public_models import CASES, build
+from tools.models.rankers import RANKERS
+from tools.models.workloads import WORKLOADS
 
 # Export may refuse a batch of 1.
 _BATCHES = (2, *BATCHES[1:])

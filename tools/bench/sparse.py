@@ -10,7 +10,7 @@ from torchrec import KeyedJaggedTensor
 import recfuse
 from tools.bench.settings import Settings
 from tools.bench.timing import heading, micros, race, ratio, row, served, stock
-from tools.workloads import jagged, names
+from tools.models.workloads import jagged, names
 
 
 class CastAndScan(nn.Module):

@@ -9,7 +9,7 @@ from torch.jit import ScriptModule
 import recfuse
 from tools.bench.lineup import Entry, Makers, Way
 from tools.bench.timing import from_python, served
-from tools.workloads import Arguments
+from tools.models.workloads import Arguments
 
 STOCK_WAYS = ("frozen", "optimize_for_inference", "Static Runtime")
 

@@ -1,6 +1,6 @@
 """Reference models, exported the way TorchRec users export theirs.
 
-    python -m tools.workloads OUT_DIR [NAME ...]
+    python -m tools.models.workloads OUT_DIR [NAME ...]
 
 writes NAME.pt (TorchScript, not frozen) and NAME.requests.pt (a list of argument
 tuples for forward, saved with torch.save). Needs torch, torchrec and fbgemm_gpu.

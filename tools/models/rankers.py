@@ -1,6 +1,6 @@
 """Rankers in the shape that production TorchRec pipelines, such as TorchEasyRec's, export.
 
-    python -m tools.rankers OUT_DIR [NAME ...]
+    python -m tools.models.rankers OUT_DIR [NAME ...]
 
 Each is `forward(data, device)`, with two tensors for each feature in `data`. Pooled tables are
 int8 unless the name says otherwise, and the tables of sequences are float32. A user's history
@@ -22,7 +22,7 @@ from torchrec import (
 )
 from torchrec.inference.modules import quantize_inference_model
 
-from tools.workloads import ROWS, Workload, bags, joined_ids, main, names, workload
+from tools.models.workloads import ROWS, Workload, bags, joined_ids, main, names, workload
 
 Data = dict[str, Tensor]
 CPU = torch.device("cpu")

@@ -2,7 +2,7 @@
 
     case = build("rechub_deepfm")
     case.model(case.request(32))    # a request is one argument: a tensor, or a dict of tensors
-    case.workload               # the same as TorchScript, for tools.workloads.write
+    case.workload               # the same as TorchScript, for tools.models.workloads.write
 
 They need tools/bench/requirements.txt, installed with --no-deps beside torch, TorchRec and FBGEMM.
 """
@@ -19,7 +19,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.fx import Tracer
 from torchrec.models.dlrm import DLRM
 
-from tools.workloads import Workload
+from tools.models.workloads import Workload
 
 Request = Tensor | dict[str, Tensor]
 

@@ -5,7 +5,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tools.public_models import (
+from tools.models.public_models import (
     AVAZU_SPARSE,
     CRITEO_DENSE,
     CRITEO_SPARSE,

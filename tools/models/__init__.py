@@ -1,0 +1,1 @@
+"""The models of the benchmark, the demo and the tests."""

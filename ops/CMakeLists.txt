@@ -1,8 +1,9 @@
 # A file's name says how it is built, so a new op needs no line here.
-file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
-file(GLOB simd_sources CONFIGURE_DEPENDS */*_simd.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS *_simd.cpp)
 file(GLOB cuda_sources CONFIGURE_DEPENDS */*.cu)
-file(GLOB plans CONFIGURE_DEPENDS */*_plan.cpp lowering/*.cpp)
+file(GLOB plans CONFIGURE_DEPENDS */*_plan.cpp rows/ir/*.cpp rows/import/*.cpp rows/optimize/*.cpp
+     rows/cpu/schedule/*.cpp)
 list(APPEND plans core/plan_text.cpp offsets/scan_reference.cpp request/request_probe.cpp weights/digest.cpp)
 list(TRANSFORM plans PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/" REGEX "^[^/]")
 list(REMOVE_ITEM sources ${simd_sources} ${plans})

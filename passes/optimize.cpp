@@ -213,6 +213,7 @@ class ModuleRewriter {
       report.before = countNodes(source.graph->block());
       report.after = countNodes(methods.back().graph->block());
       report.fastPath = countNodes(fast.graph->block());
+      report.programs = fast.programs;
       if (fast.guard) report.guard = describeGuard(*fast.guard, source.schema);
       report.remarks.push_back({"specialize", true,
                                 fmt::format("{} nodes became {}{}", totalOf(report.before),

@@ -209,7 +209,9 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
       removeDeadCode(*graph, facts);
       if (lints) graph->lint();
     }
-    version = {.graph = graph, .remarks = std::move(remarks.all())};
+    version = {.graph = graph,
+               .remarks = std::move(remarks.all()),
+               .programs = std::move(remarks.programs)};
     if (!facts.assumptions().empty()) version.guard = facts.assumptions().guard();
   };
   specialize(source, samples, device, shared, fuse);

@@ -11,6 +11,7 @@ struct Version {
   // Empty if the version is right for every request.
   std::optional<Assumptions::Guard> guard;
   std::vector<Remark> remarks;
+  std::vector<std::string> programs;
   // With stock ops, the weights that it reads by name.
   std::vector<at::Tensor> weights;
 };

@@ -38,6 +38,8 @@ struct Report {
   // What the guard checks, in words. Empty if there is no guard.
   std::vector<std::string> guard;
   std::vector<Remark> remarks;
+  // For each row program: its calls, its IR and its steps, as text for people.
+  std::vector<std::string> programs;
 };
 
 }  // namespace recfuse

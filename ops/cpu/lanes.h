@@ -60,6 +60,16 @@ RECFUSE_INLINE Vector<float, N> splat(float value) {
   return value - Vector<float, N>{};
 }
 
+// These two keep a NaN.
+template <class V>
+RECFUSE_INLINE V larger(V a, V b) {
+  return (a > b) | (a != a) ? a : b;  // NOLINT(misc-redundant-expression)
+}
+template <class V>
+RECFUSE_INLINE V smaller(V a, V b) {
+  return (a < b) | (a != a) ? a : b;  // NOLINT(misc-redundant-expression)
+}
+
 // Rounds once, as FBGEMM's kernels under aten::embedding_bag do.
 template <int N>
 RECFUSE_INLINE Vector<float, N> multiplyAdd(Vector<float, N> a, float b, Vector<float, N> c) {
@@ -107,8 +117,6 @@ RECFUSE_INLINE Vector<uint16_t, N> narrowToHalves(Vector<float, N> floats) {
 #endif
   return halves;
 }
-
-constexpr int64_t sizeOfFloat(Number type) { return type == Number::F32 ? 4 : 2; }
 
 template <Number Type, int N>
 RECFUSE_INLINE Vector<float, N> loadFloats(const char* from) {

@@ -11,8 +11,6 @@ namespace recfuse {
 namespace {
 
 class LookupGroupKernel final : public FusedKernel {
-  using Kind = GroupedLookup::Kind;
-
  public:
   explicit LookupGroupKernel(LookupGroupPlan plan) : lookups_(std::move(plan.lookups)) {}
 
@@ -42,7 +40,7 @@ class LookupGroupKernel final : public FusedKernel {
   Outline outline(const Arguments& arguments) const override {
     return {c10::fmap(membersOf(arguments), [](const Member& member) {
       std::vector<c10::SymInt> sizes = member.inputs[0].sym_sizes().vec();
-      if (member.lookup.kind != Kind::Rows)
+      if (member.lookup.pooling != Pooling::None)
         sizes = {member.inputs[1].sym_size(0) - (member.lookup.includesLastOffset ? 1 : 0)};
       sizes.push_back(member.table.sym_size(1));
       return member.table.new_empty_symint(sizes);
@@ -72,10 +70,10 @@ class LookupGroupKernel final : public FusedKernel {
     const auto& [lookup, table, inputs] = member;
     const at::Tensor ids = lookup.castsIds ? inputs[0].to(c10::kLong) : inputs[0];
     try {
-      if (lookup.kind == Kind::Rows) return at::embedding(table, ids);
+      if (lookup.pooling == Pooling::None) return at::embedding(table, ids);
       return std::get<0>(
-          at::embedding_bag(table, ids, inputs[1], false, static_cast<int64_t>(lookup.kind), false,
-                            lookup.weighted ? std::optional(inputs[2]) : std::nullopt,
+          at::embedding_bag(table, ids, inputs[1], false, static_cast<int64_t>(lookup.pooling),
+                            false, lookup.weighted ? std::optional(inputs[2]) : std::nullopt,
                             lookup.includesLastOffset, lookup.paddingId));
     } catch (const c10::Error& error) {
       TORCH_CHECK(false, "recfuse::grouped_lookups: feature '", lookup.name, "': ", error.msg());
@@ -90,7 +88,7 @@ class LookupGroupKernel final : public FusedKernel {
         ids.numel() > INT32_MAX ||
         !(isIndexType(ids.scalar_type()) || (lookup.castsIds && ids.scalar_type() == c10::kFloat)))
       return false;
-    if (lookup.kind == Kind::Rows) return true;
+    if (lookup.pooling == Pooling::None) return true;
     const auto isDenseVector = [&](const at::Tensor& tensor) {
       return isPlain(tensor, device) && tensor.dim() == 1 && tensor.is_contiguous();
     };
@@ -104,7 +102,7 @@ class LookupGroupKernel final : public FusedKernel {
   static at::Tensor addJob(const Member& member, size_t slot, Outputs& outputs,
                            LookupLaunch& launch) {
     const auto& [lookup, table, inputs] = member;
-    const bool pools = lookup.kind != Kind::Rows;
+    const bool pools = lookup.pooling != Pooling::None;
     at::Tensor ids = inputs[0].dim() == 1 || inputs[0].dim() == 2 ? inputs[0] : inputs[0].flatten();
     const int64_t bags =
         pools ? inputs[1].numel() - (lookup.includesLastOffset ? 1 : 0) : ids.numel();
@@ -126,15 +124,13 @@ class LookupGroupKernel final : public FusedKernel {
                                        .bags = bags,
                                        .width = static_cast<int32_t>(width),
                                        .feature = static_cast<int32_t>(slot),
-                                       .boundsKind = pools ? Bounds::Starts : Bounds::OnePerBag});
+                                       .boundsKind = pools ? Bounds::Starts : Bounds::OnePerBag,
+                                       .pooling = pools ? lookup.pooling : Pooling::Sum,
+                                       .paddingId = lookup.paddingId.value_or(-1)});
     job.idType = numberOf(ids.scalar_type());
     if (ids.dim() == 2) {
       job.idColumns = static_cast<int32_t>(ids.size(1));
       job.idRowStep = ids.stride(0);
-    }
-    if (pools) {
-      job.pooling = static_cast<cuda::Pooling>(lookup.kind);
-      job.paddingId = lookup.paddingId.value_or(-1);
     }
     return ids;
   }

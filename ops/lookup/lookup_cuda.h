@@ -6,9 +6,6 @@
 
 namespace recfuse::cuda {
 
-// As the modes of aten::embedding_bag.
-enum class Pooling : uint8_t { Sum, Mean, Max };
-
 // Pools `width` columns of one table, with 2^laneBits lanes for each bag.
 struct LookupJob {
   const char* table;

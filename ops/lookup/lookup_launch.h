@@ -10,7 +10,7 @@ namespace recfuse {
 
 class LookupLaunch {
  public:
-  // The job is a sum or a mean of integer ids. The caller may change that in the result.
+  // The job has a vector of integer ids. The caller may change that in the result.
   cuda::LookupJob& add(const PoolJob& job) {
     TORCH_CHECK(job.bags <= INT32_MAX, "recfuse: a lookup on a GPU takes fewer than 2^31 bags");
     const Matrix& table = job.table;
@@ -30,7 +30,7 @@ class LookupLaunch {
         .tableStride = table.rowStride,
         .outputStride = job.output.rowStride,
         .idStep = job.idStep,
-        .paddingId = -1,
+        .paddingId = job.paddingId,
         .idCount = static_cast<int32_t>(job.idCount),
         .bags = static_cast<int32_t>(job.bags),
         .width = job.width,
@@ -39,7 +39,7 @@ class LookupLaunch {
         .outputType = job.output.type,
         .wideBounds = job.bounds.wide,
         .boundsKind = job.boundsKind,
-        .pooling = job.mean ? cuda::Pooling::Mean : cuda::Pooling::Sum,
+        .pooling = job.pooling,
         .laneBits = static_cast<uint8_t>(std::bit_width(static_cast<unsigned>(lanes - 1)))});
   }
 

@@ -6,19 +6,11 @@
 
 namespace recfuse {
 
-// How the ids of a feature divide into bags.
-enum class Bounds : uint8_t {
-  Lengths,
-  Offsets,    // one more entry than there are bags
-  Starts,     // the last bag ends with the ids
-  OnePerBag,  // aten::embedding
-};
-
 // Pools `width` columns of one table into `output`, a row for each bag.
 struct PoolJob {
   Matrix table;
   Matrix output;
-  Integers ids;
+  Integers ids;  // null if item i is row i of the table
   Integers bounds;
   const char* weights;  // of the table's type, or null
   int64_t tableRows;
@@ -28,10 +20,15 @@ struct PoolJob {
   int32_t width;
   int32_t feature;
   Bounds boundsKind;
-  bool mean;
+  Pooling pooling;
+  int64_t paddingId = -1;  // it is left out of its bag
+  float ifEmpty = 0;
+  // Otherwise a maximum keeps a NaN only if it comes first, as aten::embedding_bag does.
+  bool keepsNan = false;
 };
 
-// The job's bounds must be in order and within its ids. False if an id is not in the table.
+// The job's bounds must be in order and within its ids. For other tables than float32, it must be
+// a plain sum or mean of ids. False if an id is not in the table.
 RECFUSE_SIMD_FUNCTION(poolBags, bool(const PoolJob& job));
 
 }  // namespace recfuse

@@ -1,4 +1,6 @@
 // The pooling loop. It adds and rounds as aten::embedding_bag does.
+#include <type_traits>
+
 #include "ops/cpu/lanes.h"
 #include "ops/lookup/pool_job.h"
 
@@ -24,15 +26,30 @@ RECFUSE_INLINE Vector<float, N> roundSum(Vector<float, N> sum) {
 #endif
 }
 
+// In place of the type of the ids: the loop asks the job for all that is no plain sum or mean.
+struct AnyJob {};
+
+template <int N>
+RECFUSE_INLINE Vector<float, N> maximumOf(Vector<float, N> most, Vector<float, N> next,
+                                          bool keepsNan) {
+  if (keepsNan) return larger(most, next);
+  return next > most ? next : most;
+}
+
 // Pools Count * N columns, which stay in registers for the length of a bag.
 template <Number Type, class Id, bool Weighted, int N, int Count>
 __attribute__((noinline)) bool poolColumns(const PoolJob& shared, int64_t column) {
   const PoolJob job = shared;  // a copy that the stores cannot alias
-  constexpr int64_t kStep = N * sizeOfFloat(Type);
-  const char* table = job.table.data + column * sizeOfFloat(Type);
+  constexpr int64_t kStep = N * sizeOf(Type);
+  const char* table = job.table.data + column * sizeOf(Type);
   char* out = job.output.data + column * job.output.elementSize;
-  const auto idAt = [&](int64_t i) {
-    return static_cast<uint64_t>(load<Id>(job.ids.data + i * job.idStep * sizeof(Id)));
+  constexpr bool kAny = std::is_same_v<Id, AnyJob>;
+  const auto idAt = [&](int64_t i) -> uint64_t {
+    if constexpr (kAny) {
+      return job.ids.data != nullptr ? integerAt(job.ids, i * job.idStep) : i;
+    } else {
+      return load<Id>(job.ids.data + i * job.idStep * sizeof(Id));
+    }
   };
   const auto rowBytes = static_cast<uint64_t>(job.table.rowStride);
   int64_t i = job.boundsKind == Bounds::Starts ? integerAt(job.bounds, 0) : 0;
@@ -43,7 +60,7 @@ __attribute__((noinline)) bool poolColumns(const PoolJob& shared, int64_t column
 
   for (int64_t bag = 0; bag < job.bags; ++bag, out += job.output.rowStride) {
     const int64_t end = endOfBag(job, bag, i);
-    const int64_t length = end - i;
+    int64_t length = kAny ? 0 : end - i;
     Vector<float, N> sums[Count];
 #pragma GCC unroll 8
     for (int k = 0; k < Count; ++k) sums[k] = zero;
@@ -52,19 +69,25 @@ __attribute__((noinline)) bool poolColumns(const PoolJob& shared, int64_t column
       if (id >= static_cast<uint64_t>(job.tableRows)) return false;
       if (i + kPrefetchDistance < job.idCount)
         prefetchBytes<Count * kStep>(table, idAt(i + kPrefetchDistance) * rowBytes);
+      if (kAny && id == static_cast<uint64_t>(job.paddingId)) continue;
+      length += kAny ? 1 : 0;
       const char* row = table + id * rowBytes;
       float weight = 1;
-      if constexpr (Weighted) weight = loadFloats<Type, 1>(job.weights + i * sizeOfFloat(Type))[0];
+      if constexpr (Weighted) weight = loadFloats<Type, 1>(job.weights + i * sizeOf(Type))[0];
 #pragma GCC unroll 8
       for (int k = 0; k < Count; ++k) {
         const auto values = loadFloats<Type, N>(row + k * kStep);
-        sums[k] = Weighted ? multiplyAdd<N>(values, weight, sums[k]) : sums[k] + values;
+        if (kAny && job.pooling == Pooling::Max) {
+          sums[k] = length == 1 ? values : maximumOf<N>(sums[k], values, job.keepsNan);
+        } else {
+          sums[k] = Weighted ? multiplyAdd<N>(values, weight, sums[k]) : sums[k] + values;
+        }
       }
     }
-    const bool divides = job.mean && length > 1;
+    const bool divides = job.pooling == Pooling::Mean && length > 1;
 #pragma GCC unroll 8
     for (int k = 0; k < Count; ++k) {
-      auto result = roundSum<Type, N>(sums[k]);
+      auto result = kAny && length == 0 ? splat<N>(job.ifEmpty) : roundSum<Type, N>(sums[k]);
       if (divides) {
         result =
             roundTo<Type, N>(result / roundTo<Type, 1>(splat<1>(static_cast<float>(length)))[0]);
@@ -85,6 +108,11 @@ bool poolStrips(const PoolJob& job) {
 }  // namespace
 
 bool poolBags(const PoolJob& job) {
+  if ((job.ids.data == nullptr && job.idCount > 0) || job.pooling == Pooling::Max ||
+      job.paddingId >= 0 || job.ifEmpty != 0) {
+    return job.weights != nullptr ? poolStrips<Number::F32, AnyJob, true>(job)
+                                  : poolStrips<Number::F32, AnyJob, false>(job);
+  }
   return withFloatType(job.table.type, [&]<Number Type>(FloatTag<Type>) {
     if (job.weights != nullptr) {
       return job.ids.wide ? poolStrips<Type, int64_t, true>(job)

@@ -163,7 +163,8 @@ class LookupKernel final : public FusedKernel {
       jobs.push_back({table, output, key.ids, key.bounds, feature.weighted ? key.weights : nullptr,
                       tables[feature.table].size(0), key.idStep, key.idCount, key.bags,
                       static_cast<int32_t>(placement.run.width),
-                      static_cast<int32_t>(placement.run.source), key.boundsKind, feature.mean});
+                      static_cast<int32_t>(placement.run.source), key.boundsKind,
+                      feature.mean ? Pooling::Mean : Pooling::Sum});
     }
     return jobs;
   }

@@ -5,11 +5,8 @@
 
 namespace recfuse {
 
-// Numbered as FBGEMM's SparseType. A row of integers starts with a float16 scale and bias.
-enum class RowType : uint8_t { Float32, Float16, Int8, Int4, Int2 };
-
-constexpr int64_t bitsOf(RowType type) { return 32 >> static_cast<int>(type); }
-constexpr int64_t headerBytesOf(RowType type) { return type >= RowType::Int8 ? 4 : 0; }
+// A quantized row starts with a float16 scale and bias.
+constexpr int64_t headerBytesOf(Number type) { return isQuantized(type) ? 4 : 0; }
 
 // The bags of one feature. Their bounds are in order and cover the ids. Offsets may start anywhere.
 struct FeatureBags {
@@ -30,7 +27,7 @@ struct QuantizedJob {
   int64_t rowCount;
   Matrix output;
   int32_t width;
-  RowType rowType;
+  Number rowType;
   // What FBGEMM's op would have returned. The output may have a wider type, or be a cast of it.
   Number resultType;
   bool mean;

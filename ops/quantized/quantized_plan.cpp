@@ -32,8 +32,8 @@ std::optional<BoundsCheck> readCheck(PlanReader& reader, size_t features) {
 void writeBatch(PlanWriter& writer, const TableBatch& batch) {
   writer.count(batch.features.size());
   for (const QuantizedFeature& feature : batch.features)
-    writer.integer(feature.start).integer(feature.width).choice(feature.rowType);
-  writer.integer(batch.rowAlignment).choice(batch.pooling).dtype(batch.dtype);
+    writer.integer(feature.start).integer(feature.width).integer(fbgemmNumberOf(feature.rowType));
+  writer.integer(batch.rowAlignment).integer(fbgemmNumberOf(batch.pooling)).dtype(batch.dtype);
   writer.count(batch.idParts).count(batch.boundParts).count(batch.weightParts);
   writer.flag(batch.permute.has_value());
   if (batch.permute) {
@@ -52,12 +52,12 @@ void readTables(PlanReader& reader, TableBatch& batch) {
   batch.features.resize(reader.count("feature count", 1));
   for (QuantizedFeature& feature : batch.features) {
     feature = {reader.integer("table start", 0, INT64_MAX), reader.integer("table width"),
-               reader.choice("row type", RowType::Int2)};
+               kFbgemmRowTypes[reader.index("row type", kFbgemmRowTypes.size())]};
     reader.require(feature.isValid(), "table width");
   }
   batch.rowAlignment = reader.integer("row alignment");
   reader.require(std::has_single_bit(static_cast<uint64_t>(batch.rowAlignment)), "row alignment");
-  batch.pooling = reader.choice("pooling", Pooling::None);
+  batch.pooling = kFbgemmPoolings[reader.index("pooling", kFbgemmPoolings.size())];
   const auto isAsWide = [&](const QuantizedFeature& feature) {
     return feature.width == batch.width();
   };

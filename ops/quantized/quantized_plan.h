@@ -2,6 +2,7 @@
 // up to it, pooled straight into the columns of a regrouping.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "ops/jagged/jagged_plan.h"
@@ -10,9 +11,18 @@
 
 namespace recfuse {
 
-// These two are numbered as FBGEMM's.
-enum class Pooling : uint8_t { Sum, Mean, None };
+// These three are numbered as FBGEMM's, and so in a plan.
+inline constexpr std::array kFbgemmPoolings{Pooling::Sum, Pooling::Mean, Pooling::None};
+inline constexpr std::array kFbgemmRowTypes{Number::F32, Number::F16, Number::Int8, Number::Int4,
+                                            Number::Int2};
 inline constexpr int64_t kCheckCountsRepairs = 1;
+
+inline int64_t fbgemmNumberOf(Pooling pooling) {
+  return std::ranges::find(kFbgemmPoolings, pooling) - kFbgemmPoolings.begin();
+}
+inline int64_t fbgemmNumberOf(Number rowType) {
+  return std::ranges::find(kFbgemmRowTypes, rowType) - kFbgemmRowTypes.begin();
+}
 
 // The dtypes of a result, with their numbers in FBGEMM's SparseType.
 inline constexpr std::array<std::pair<c10::ScalarType, int64_t>, 3> kResultTypes{
@@ -30,7 +40,7 @@ enum class Pruning : uint8_t { None, Array, Hash };
 struct QuantizedFeature {
   int64_t start = 0;  // of its table, in bytes
   int64_t width = 0;
-  RowType rowType = RowType::Int8;
+  Number rowType = Number::Int8;
 
   // Its rows end on a whole byte.
   bool isValid() const { return width > 0 && width * bitsOf(rowType) % 8 == 0; }

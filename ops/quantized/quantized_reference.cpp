@@ -63,7 +63,7 @@ at::Tensor poolWithFbgemm(const TableBatch& batch, const at::Tensor& rows, const
   std::vector<int64_t> columns{0};
   for (const QuantizedFeature& feature : batch.features) {
     starts.push_back(feature.start);
-    types.push_back(static_cast<int64_t>(feature.rowType));
+    types.push_back(fbgemmNumberOf(feature.rowType));
     columns.push_back(columns.back() + feature.width);
   }
   // The CPU reads the widest of each row type only as the width of a sequence.
@@ -76,7 +76,7 @@ at::Tensor poolWithFbgemm(const TableBatch& batch, const at::Tensor& rows, const
                      tensorOfNumbers(std::vector(starts.size(), kOnHost), c10::kInt),
                      tensorOfNumbers(starts, c10::kLong), tensorOfNumbers(types, c10::kByte),
                      tensorOfNumbers(columns, c10::kInt), columns.back(), widest, widest, widest,
-                     widest, widest, bags.ids, bags.bounds, static_cast<int64_t>(batch.pooling),
+                     widest, widest, bags.ids, bags.bounds, fbgemmNumberOf(batch.pooling),
                      bags.weights, sparseType},
                     {{"row_alignment", batch.rowAlignment}})[0]
       .toTensor();

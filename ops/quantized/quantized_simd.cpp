@@ -40,7 +40,7 @@ RECFUSE_INLINE Vector<int32_t, N> loadBitFields(const char* from, int64_t firstB
 }
 
 // `values` points at the byte that holds `column`.
-template <RowType Type, int N>
+template <Number Type, int N>
 RECFUSE_INLINE Vector<float, N> loadValues(const char* values, int64_t column) {
   constexpr int kBits = bitsOf(Type);
   if constexpr (kBits > 8) {
@@ -83,7 +83,7 @@ RECFUSE_INLINE void prefetchRow(const char* rows, uint64_t offset) {
 }
 
 // Pools Count * N columns, which stay in registers for the length of a bag.
-template <RowType Type, class Id, int N, int Count>
+template <Number Type, class Id, int N, int Count>
 __attribute__((noinline)) bool poolRows(const QuantizedJob& shared, int64_t column) {
   const QuantizedJob job = shared;  // a copy that the stores cannot alias
   const FeatureBags& bags = job.bags;
@@ -147,7 +147,7 @@ __attribute__((noinline)) bool poolRows(const QuantizedJob& shared, int64_t colu
   return true;
 }
 
-template <RowType Type>
+template <Number Type>
 bool poolRowsOf(const QuantizedJob& job) {
   return forEachStrip(job.width, [&]<int N, int Count>(int64_t column) {
     return job.bags.ids.wide ? poolRows<Type, int64_t, N, Count>(job, column)
@@ -159,13 +159,13 @@ bool poolRowsOf(const QuantizedJob& job) {
 
 bool poolQuantized(const QuantizedJob& job) {
   switch (job.rowType) {
-    case RowType::Float32: return poolRowsOf<RowType::Float32>(job);
-    case RowType::Float16: return poolRowsOf<RowType::Float16>(job);
-    case RowType::Int8: return poolRowsOf<RowType::Int8>(job);
-    case RowType::Int4: return poolRowsOf<RowType::Int4>(job);
-    case RowType::Int2: break;
+    case Number::F32: return poolRowsOf<Number::F32>(job);
+    case Number::F16: return poolRowsOf<Number::F16>(job);
+    case Number::Int8: return poolRowsOf<Number::Int8>(job);
+    case Number::Int4: return poolRowsOf<Number::Int4>(job);
+    default: break;
   }
-  return poolRowsOf<RowType::Int2>(job);
+  return poolRowsOf<Number::Int2>(job);
 }
 
 }  // namespace recfuse::RECFUSE_SIMD

@@ -58,8 +58,7 @@ void convertStrip(Strip strip, int64_t width) {
     char* to = strip.to + row * strip.toStride;
     for (int64_t next = 0; next < width; next += N) {
       const int64_t at = next + N <= width ? next : width - N;
-      storeFloats<To, N>(to + at * sizeOfFloat(To),
-                         loadFloats<From, N>(from + at * sizeOfFloat(From)));
+      storeFloats<To, N>(to + at * sizeOf(To), loadFloats<From, N>(from + at * sizeOf(From)));
     }
   }
 }

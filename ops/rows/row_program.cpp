@@ -1,116 +1,135 @@
-// The kernel of recfuse::row_program. It keeps a program for each signature that it has met.
-#include <atomic>
-#include <mutex>
+// The kernel of recfuse::row_program.
+#include <ATen/ops/empty.h>
 
+#include "ops/core/fallbacks.h"
+#include "ops/core/model_cache.h"
 #include "ops/core/op_family.h"
-#include "ops/lowering/lower_plan.h"
-#include "ops/lowering/op_table.h"
-#include "ops/rows/executor.h"
-#include "ops/rows/row_cache.h"
+#include "ops/rows/cpu/executor.h"
+#include "ops/rows/import/op_table.h"
+#include "ops/rows/ir/evaluate.h"
+#include "ops/rows/program_cache.h"
+#include "ops/rows/results.h"
 
 namespace recfuse::rows {
 namespace {
 
+// To tell a fault of the importer or of a pass from one of the steps.
+bool evaluatesInAten() {
+  static const bool evaluates = [] {
+    const char* asked = std::getenv("RECFUSE_ROWS");  // NOLINT(concurrency-mt-unsafe)
+    const std::string_view way = asked != nullptr ? asked : "";
+    TORCH_CHECK(way.empty() || way == "evaluate", "recfuse: RECFUSE_ROWS=", way,
+                " is unknown. It may only be evaluate.");
+    return !way.empty();
+  }();
+  return evaluates;
+}
+
 class RowKernel final : public FusedKernel {
  public:
-  explicit RowKernel(RowsPlan plan) : plan_(std::move(plan)) {}
+  explicit RowKernel(RowsPlan plan) : plan_(std::move(plan)) {
+    for (const Source& source : plan_.sources) integers_.emplace_back(source.integers);
+  }
 
   size_t outputCount() const override { return plan_.outputs.size(); }
 
   bool runFast(const Arguments& arguments, Outputs& outputs) const override {
-    if (c10::get_default_dtype() != c10::kFloat) return false;
-    const SourceValues values(plan_, arguments);
+    const auto leave = [](std::string_view reason) {
+      countFallback(reason);
+      return false;
+    };
+    if (c10::get_default_dtype() != c10::kFloat) return leave("the default dtype is not float32");
+    ProgramCache* cache = cacheIn(arguments[0].toListRef());
+    if (cache == nullptr) return leave("it has no cache for its weights");
+    const auto values = sourcesIn(arguments);
     Binding binding;
-    const size_t seen = count_.load(std::memory_order_acquire);
-    const Program* program = find(0, seen, values, binding);
-    if (program == nullptr) program = add(seen, values, binding);
-    if (program == nullptr || !binding.readJaggeds(*program)) return false;
-    binding.makeOutputs(*program, outputs);
-    if (!execute(*program, binding)) return false;
-    binding.finishOutputs(*program);
+    const auto [ready, whyNot] = cache->get(plan_, values, binding);
+    if (ready == nullptr) return leave(whyNot);
+    const Program& program = *ready->program;
+    if (const Obstacle obstacle = binding.prepare(program)) return leave(obstacle);
+    const ResultTensors results(program, binding, outputs);
+    if (evaluatesInAten()) {
+      try {
+        for (size_t i = 0; const at::Tensor& result : evaluate(program, binding, values))
+          results.byAxes(i++).copy_(result);
+        return true;
+      } catch (const Declined& reason) {
+        return leave(reason.what());
+      }
+    }
+    if (const Obstacle obstacle =
+            execute({program, ready->schedule, binding, ready->packData, results.places()}))
+      return leave(obstacle);
+    results.finish();
     return true;
   }
 
   std::vector<at::Tensor> runReference(const Arguments& arguments) const override {
-    std::vector<c10::IValue> values = SourceValues(plan_, arguments).all();
-    // Each value is freed after its last reader, as the interpreter would.
-    std::vector<size_t> readers;
-    const auto count = [&](size_t entry) {
-      readers.resize(std::max(readers.size(), entry + 1));
-      ++readers[entry];
-    };
-    for (const OpCall& call : plan_.calls) forEachEntry(call.operands, count);
-    std::ranges::for_each(plan_.outputs, count);
-    const auto take = [&](size_t entry) {
-      return --readers[entry] == 0 ? std::move(values[entry]) : values[entry];
-    };
-    for (const OpCall& call : plan_.calls) {
+    const auto make = [](const OpCall& call, const std::function<c10::IValue(size_t)>& entry) {
       try {
         const torch::jit::Operator& op = operatorOf(call);
         torch::jit::Stack stack;
         for (const c10::Argument& formal : op.schema().arguments())
           stack.push_back(
-              valueOfOperand(call.operands[stack.size()], formal.type(), c10::kCPU, take));
-        for (c10::IValue& result : invoke(op, std::move(stack), call.results))
-          values.push_back(std::move(result));
+              valueOfOperand(call.operands[stack.size()], formal.type(), c10::kCPU, entry));
+        return invoke(op, std::move(stack), call.results);
       } catch (const c10::Error& error) {
         TORCH_CHECK(call.feature.empty(), "recfuse::row_program: feature ", call.feature, ": ",
                     error.msg());
         throw;
       }
-    }
-    return c10::fmap(plan_.outputs, [&](size_t output) { return values[output].toTensor(); });
+    };
+    auto values = c10::fmap(sourcesIn(arguments), [](const c10::IValue* value) { return *value; });
+    return c10::fmap(plan_.follow(std::move(values), make),
+                     [](const c10::IValue& result) { return result.toTensor(); });
   }
 
  private:
-  struct Variant {
-    Program program;
-    uint64_t id;
-  };
-  static constexpr size_t kMaxVariants = 256;
-
-  const Program* find(size_t first, size_t end, const SourceValues& values,
-                      Binding& binding) const {
-    static const std::vector<at::Tensor> kNoPacks;
-    for (size_t i = first; i < end; ++i) {
-      const auto& [program, id] = *variants_[i];
-      if (!binding.bind(program, values)) continue;
-      binding.packs = plan_.cache == 0
-                          ? &kNoPacks
-                          : packsFor(values.weight(plan_.cache).toTensor(), program, id, values);
-      if (binding.packs != nullptr) return &program;
+  c10::SmallVector<const c10::IValue*, 64> sourcesIn(const Arguments& arguments) const {
+    using Items = c10::ArrayRef<c10::IValue>;
+    const Items weights = arguments[0].toListRef();
+    const Items others =
+        arguments[3].isTuple() ? arguments[3].toTupleRef().elements().asArrayRef() : Items();
+    // By Source::Kind.
+    const std::array lists{weights, weights, arguments[1].toListRef(), arguments[2].toListRef(),
+                           others,  others};
+    c10::SmallVector<const c10::IValue*, 64> values;
+    values.resize_for_overwrite(plan_.sources.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      const Source& source = plan_.sources[i];
+      const bool isOwn = source.kind == Source::Kind::Integers;
+      const Items items = isOwn ? Items(integers_) : lists[static_cast<size_t>(source.kind)];
+      TORCH_CHECK(isOwn || source.index < items.size(),
+                  "recfuse::row_program: too few arguments for the plan");
+      values[i] = &items[isOwn ? i : source.index];
     }
-    return nullptr;
+    return values;
   }
 
-  const Program* add(size_t seen, const SourceValues& values, Binding& binding) const {
-    static std::atomic<uint64_t> nextId = 0;
-    const std::scoped_lock lock(mutex_);
-    const size_t count = count_.load();
-    if (const Program* program = find(seen, count, values, binding)) return program;
-    // Requests that cannot be lowered must not each pay for the attempt.
-    constexpr size_t kFreeFailures = 64;
-    if (count == kMaxVariants || (failures_ > kFreeFailures && ++misses_ % kFreeFailures != 0))
-      return nullptr;
-    try {
-      variants_[count] = std::make_unique<Variant>(lowerPlan(plan_, values.all()), nextId++);
-    } catch (const std::exception&) {
-      ++failures_;
-      return nullptr;
-    }
-    const Program* program = find(count, count + 1, values, binding);
-    if (program != nullptr) count_.store(count + 1, std::memory_order_release);
-    failures_ += program == nullptr ? 1 : 0;
-    return program;
+  // A model's first weight holds a cache too, for the programs that pack nothing. A caller that is
+  // no model has none.
+  ProgramCache* cacheIn(c10::ArrayRef<c10::IValue> weights) const {
+    ModelCache* cache =
+        plan_.cache < weights.size() ? ModelCache::of(weights[plan_.cache].toTensor()) : nullptr;
+    return cache != nullptr   ? &cache->partFor<ProgramCache>(id_)
+           : plan_.cache == 0 ? &own_
+                              : nullptr;
   }
+
+  static inline std::atomic<uint64_t> nextId = 0;
 
   RowsPlan plan_;
-  mutable std::mutex mutex_;
-  mutable std::array<std::unique_ptr<const Variant>, kMaxVariants> variants_;
-  mutable std::atomic<size_t> count_ = 0;
-  mutable size_t failures_ = 0;
-  mutable size_t misses_ = 0;
+  std::vector<c10::IValue> integers_;
+  uint64_t id_ = nextId++;
+  mutable ProgramCache own_;
 };
+
+// This call is one of the model's weight steps, so an update of those weights replaces the cache.
+at::Tensor makeRowCache(at::TensorList weights) {
+  TORCH_CHECK(!weights.empty(), "recfuse::row_cache: there are no weights");
+  return weights[0].is_cpu() ? ModelCache::makeTensor(c10::kByte)
+                             : at::empty({0}, at::dtype(c10::kByte).device(weights[0].device()));
+}
 
 }  // namespace
 
@@ -118,5 +137,9 @@ const OpFamily kRowProgram(
     {.name = "row_program",
      .parameters = "Tensor[] weights, Tensor[] request, Tensor[] inputs, Any others",
      .parse = parseKernel<RowKernel, RowsPlan>});
+
+TORCH_LIBRARY_FRAGMENT(recfuse, library) {
+  library.def("row_cache(Tensor[] weights) -> Tensor", makeRowCache);
+}
 
 }  // namespace recfuse::rows

@@ -68,7 +68,10 @@ const auto kWeightsClass =
 Weights& weightsIn(const c10::IValue& holder) {
   const c10::IValue& capsule =
       holder.toObjectRef().slots().at(kHolderPlan).toObjectRef().slots().at(0);
-  return dynamic_cast<Weights&>(*capsule.toCapsule());
+  // Each request comes here, and dynamic_cast would take a twentieth of a small one.
+  torch::CustomClassHolder& held = *capsule.toCapsule();
+  TORCH_CHECK(typeid(held) == typeid(Weights), "recfuse: recfuse_weights was changed");
+  return static_cast<Weights&>(held);
 }
 
 void currentWeights(jit::Stack& stack) {

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
+#include "ops/core/model_cache.h"
 #include "ops/weights/digest.h"
 #include "ops/weights/weight_steps.h"
 
@@ -43,6 +44,10 @@ class WeightsSnapshot::Reader {
     const std::vector<at::Tensor> before = earlier_ != nullptr && earlier_->obstacle_.empty()
                                                ? earlier_->tensors_.toTensorVector()
                                                : std::vector<at::Tensor>();
+    if (entries_[0].is_cpu())
+      entries_[0] = before.empty() || !before[0].is_cpu()
+                        ? ModelCache::makeTensor(entries_[0].scalar_type())
+                        : before[0];
     const std::vector<bool> changed = changedSince(before);
     for (const auto& [entry, digest] : plan_.sources) {
       if (digest != kAnyDigest && changed[entry] && digestOfElements(entries_[entry]) != digest)

@@ -25,6 +25,9 @@ class Remarks {
 
   std::vector<Remark>& all() { return remarks_; }
 
+  // See Report::programs.
+  std::vector<std::string> programs;
+
  private:
   void add(const Node* node, bool applied, std::string message);
 

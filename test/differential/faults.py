@@ -118,25 +118,26 @@ FAULTS = [
     ),
     Fault("ops/request/request_probe.cpp", "return conditionsHold(values);", "return true;"),
     Fault("passes/module/emit_guard.cpp", "    checkConditions();", ""),
-    Fault("ops/lowering/simplify.cpp", "readers_[read] != 1", "readers_[read] > 2"),
+    Fault("ops/rows/optimize/fuse_into_products.cpp", "readers[input] == 1", "readers[input] < 3"),
     Fault(
-        "ops/lowering/simplify.cpp",
+        "ops/rows/optimize/mask_products.cpp",
         "*this == other ? other : Demand{Kind::All}",
         "*this == other ? other : *this",
     ),
+    Fault("ops/rows/optimize/split_products.cpp", "{0, row, -1}", "{0, row, 1}"),
     Fault(
-        "ops/lowering/product_steps.cpp", "column.terms[0].from, -1}", "column.terms[0].from, 1}"
-    ),
-    Fault("ops/lowering/schedule.cpp", "(position == 0) ? 1 : 0", "(position == 0) ? 0 : 1"),
-    Fault(
-        "ops/lowering/shapes.cpp", "if (rowPositions(sizes) != positions) return std::nullopt;", ""
+        "ops/rows/optimize/find_histories.cpp", "(position == 0) ? 1 : 0", "(position == 0) ? 0 : 1"
     ),
     Fault(
-        "ops/rows/binding.cpp",
-        "regular && idsAreInTable(step, program.jaggeds[step.jagged])",
-        "regular",
+        "ops/rows/optimize/sink_repeats.cpp",
+        "value_or(true) && needed",
+        "value_or(false) || needed",
     ),
-    Fault("ops/rows/row_cache.cpp", "scale.mul_(source(2)).neg_();", "scale.mul_(source(2));"),
+    Fault("ops/rows/import/sizes.cpp", "fix(a.isFixed() ? b : a);", ""),
+    Fault("ops/rows/ir/binding.cpp", "if (!areInTable) return kBadId;", ""),
+    Fault(
+        "ops/rows/cpu/packs.cpp", "at::cat({source(own.mean),", "at::cat({source(own.mean).neg(),"
+    ),
     Fault("passes/analysis/writes.cpp", "return hasOneReader(target) &&", "return"),
 ]
 

@@ -8,7 +8,7 @@
 #include "ops/lookup/lookup_plan.h"
 #include "ops/quantized/quantized_plan.h"
 #include "ops/request/request_probe.h"
-#include "ops/rows/rows_plan.h"
+#include "ops/rows/import/rows_plan.h"
 #include "test/ops/backends.h"
 
 namespace recfuse::test {
@@ -59,8 +59,8 @@ Example quantizedExample() {
   constexpr int64_t kTableBytes = 4096;
   TableBatch batch{
       .weightParts = 1, .scan = ScanSpec{}, .check = BoundsCheck{.rows = {3, 3, 3, 3, 3}}};
-  for (int64_t type = 0; type <= static_cast<int64_t>(RowType::Int2); ++type)
-    batch.features.push_back({type * kTableBytes, kWidth, static_cast<RowType>(type)});
+  for (int64_t type = 0; type < std::ssize(kFbgemmRowTypes); ++type)
+    batch.features.push_back({type * kTableBytes, kWidth, kFbgemmRowTypes[type]});
   // Bytes below 64 make no infinity.
   const at::Tensor rows = at::randint(64, {5 * kTableBytes}, at::kByte);
   return {encodePlan(QuantizedPlan{{batch}, {{{.width = 5 * kWidth}}, {{{0, 0, 5 * kWidth}}}}}),
@@ -117,8 +117,7 @@ std::map<std::string, Example> examples() {
        Tensors{ids, lengths, ints({3, 1}), at::randn({2, 2})},
        {}}};
   all["grouped_lookups"] = {
-      encodePlan(LookupGroupPlan{
-          {{.castsIds = true}, {GroupedLookup::Kind::Max, 0, false, true, false, 2}}}),
+      encodePlan(LookupGroupPlan{{{.castsIds = true}, {Pooling::Max, 0, false, true, false, 2}}}),
       {Tensors{at::randn({3, 3})}, Tensors{lengths.to(at::kFloat), ids, ints({0, 1, 4})}}};
   all["quantized_lookup"] = quantizedExample();
   all["row_program"] = rowsExample();

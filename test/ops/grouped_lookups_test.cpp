@@ -37,7 +37,7 @@ TEST_P(GroupedLookups, BagsOfEveryModeWithPadding) {
     const bool hasLast = variant >= 4;
     const at::Tensor offsets = ints({0, 2, 2, 45, 52});
     const auto padding = hasLast ? std::nullopt : std::optional<int64_t>(2);
-    plan.lookups.push_back({GroupedLookup::Kind(mode), 0, false, hasLast, weighted, padding});
+    plan.lookups.push_back({Pooling(mode), 0, false, hasLast, weighted, padding});
     inputs.insert(inputs.end(), {ids, offsets});
     if (weighted) inputs.push_back(weights);
     expected.push_back(std::get<0>(

@@ -193,14 +193,12 @@ def test_temporaries_do_not_grow_with_the_batch():
     assert predictor.allocations(*request) == (1, 4000 * 4)
 
 
-@pytest.mark.parametrize("dtype", [torch.double, torch.bfloat16])
-def test_other_dtypes_keep_torchs_layers_with_batch_norm_folded(dtype):
+@pytest.mark.parametrize("dtype, folds", [(torch.double, True), (torch.bfloat16, False)])
+def test_other_dtypes_keep_torchs_layers_and_fold_batch_norm_if_precise(dtype, folds):
     model, x = layers(8, 16).to(dtype), torch.randn(5, 8, dtype=dtype)
     script = torch.jit.script(model)
-    assert set(recfuse.explain(script, [(x,)])["fast_path"]) & {
-        "aten::linear",
-        "aten::batch_norm",
-    } == {"aten::linear"}
+    ops = recfuse.explain(script, [(x,)])["fast_path"]
+    assert ("aten::linear" in ops, "aten::batch_norm" in ops) == (True, not folds)
     fast = reloaded(recfuse.optimize(script, [(x,)], check=False))
     for each in (fast, model):
         each.state_dict()["1.running_mean"].add_(1)

@@ -9,6 +9,8 @@ class ExplainCommand final : public Command {
  public:
   explicit ExplainCommand(CLI::App& app) : Command(app) {
     app.add_option("model", model_, "A TorchScript or .pt2 file")->required();
+    app.add_flag("--steps", steps_,
+                 "Also print the calls, the IR and the steps of each row program");
     addInputs();
     addRewriteOptions();
   }
@@ -16,7 +18,10 @@ class ExplainCommand final : public Command {
  private:
   int run() override {
     const ModelFile model = load(model_);
-    show(toJson(optimize(model.module, rewriteOptions(model.module)).report), print);
+    const Report report = optimize(model.module, rewriteOptions(model.module)).report;
+    Json result = toJson(report);
+    if (steps_) result["programs"] = report.programs;
+    show(result, print);
     return 0;
   }
 
@@ -32,9 +37,12 @@ class ExplainCommand final : public Command {
       fmt::print("  and {} more (see --json)\n", guard.size() - kGuardLines);
     fmt::print("\n");
     printNodeCounts(report);
+    for (size_t number = 0; const Json& program : report.value("programs", Json::array()))
+      fmt::print("\n== row program {}\n{}", number++, program.get<std::string>());
   }
 
   std::string model_;
+  bool steps_ = false;
 };
 
 }  // namespace

@@ -71,6 +71,8 @@ void printProfile(const Json& profile) {
   }
   printOps(models);
   fmt::print("\n");
+  for (const auto& [reason, count] : models.back()["fallbacks"].items())
+    fmt::print("left to torch by a row program, {} times: {}\n", count.get<int64_t>(), reason);
   if (profile.contains("speedup")) printSpeedups(profile);
 }
 

@@ -1,5 +1,7 @@
 #include "tools/inspect/profile.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 
@@ -26,6 +28,21 @@ Json describeOps(const OpTimes& times, const NodeCounts& counts) {
                    {"mode", time.mode}});
   }
   return ops;
+}
+
+// Why row programs leave the requests to torch, and how often.
+Json fallbacksOf(const Contender& contender) {
+  static const auto counts = c10::Dispatcher::singleton()
+                                 .findSchemaOrThrow("recfuse::fallbacks", "")
+                                 .typed<c10::Dict<std::string, int64_t>()>();
+  const auto before = counts.call();
+  for (const Request& request : contender.requests) contender.predictor(request);
+  Json added = Json::object();
+  for (const auto& each : counts.call()) {
+    const int64_t count = each.value() - (before.contains(each.key()) ? before.at(each.key()) : 0);
+    if (count > 0) added[each.key()] = count;
+  }
+  return added;
 }
 
 // A stock model gets its fastest way for each request. A rewritten one keeps to one engine.
@@ -70,6 +87,7 @@ Json describe(const NamedModule& model, const std::vector<Contender>& ways, c10:
       {"p99_us", percentile(allTimes, 0.99)},
       {"allocations", std::round(allocations * 10) / 10},
       {"requests", byRequest},
+      {"fallbacks", fallbacksOf(contender)},
       {"ops", describeOps(planned ? timeInStaticRuntime(predictor, contender.requests, rounds)
                                   : interpreted,
                           counts)}};

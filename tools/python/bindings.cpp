@@ -2,6 +2,7 @@
 // the GIL is released while they run. Options and results travel as JSON.
 #include <torch/library.h>
 
+#include "ops/rows/import/op_table.h"
 #include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
 #include "tools/inspect/profile.h"
@@ -27,7 +28,9 @@ std::tuple<IValue, std::string> optimizeModel(const IValue& model, const IValue&
                                              .skip = options.at("skip"),
                                              .preserve = options.at("preserve"),
                                              .exact = options.at("exact")});
-  return {result.module._ivalue(), dump(toJson(result.report))};
+  Json report = toJson(result.report);
+  report["programs"] = result.report.programs;
+  return {result.module._ivalue(), dump(report)};
 }
 
 std::string verifyModels(const IValue& first, const IValue& second, const IValue& requests,
@@ -70,6 +73,7 @@ std::string profileModels(const IValue& given, const IValue& requests,
 
 TORCH_LIBRARY(recfuse_tools, library) {
   library.def("optimize", optimizeModel);
+  library.def("row_ops", rows::opsInTable);
   library.def("verify", verifyModels);
   library.def("profile", profileModels);
 }

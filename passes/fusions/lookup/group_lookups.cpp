@@ -35,7 +35,7 @@ std::optional<GroupedLookup> describe(Node* lookup) {
       (isGiven(padding) && !(paddingId >= 0 && paddingId <= kMaxPlanValue)) ||
       std::ranges::any_of(lookup->outputs().slice(1), &Value::hasUses))
     return std::nullopt;
-  return GroupedLookup{.kind = static_cast<GroupedLookup::Kind>(mode),
+  return GroupedLookup{.pooling = static_cast<Pooling>(mode),
                        .includesLastOffset = *hasLast,
                        .weighted = isGiven(weights),
                        .paddingId = paddingId};
@@ -75,7 +75,7 @@ void groupLookups(Rewriter& rewriter) {
     if (!lookup || !constantTensor(node->input(0))) continue;
     Node* cast = castOfIds(node, rewriter.aliases);
     std::vector<Value*> needs{cast != nullptr ? cast->input(0) : node->input(1)};
-    if (lookup->kind != GroupedLookup::Kind::Rows) needs.push_back(node->input(2));
+    if (lookup->pooling != Pooling::None) needs.push_back(node->input(2));
     if (lookup->weighted) needs.push_back(argument(node, "per_sample_weights"));
     lookups.push_back({node, std::move(needs)});
   }

@@ -62,9 +62,9 @@ Value* readTableLayout(Node* lookup, Recipes& recipes, TableBatch& batch) {
   const Value* weights = argument(lookup, "indice_weights");
   requireLayout(!isGiven(weights) || isTensor(weights), "its weights may be None");
   const int64_t pooling = settingOf(lookup, "pooling_mode");
-  requireLayout(pooling >= 0 && pooling <= static_cast<int64_t>(Pooling::None),
+  requireLayout(pooling >= 0 && pooling < std::ssize(kFbgemmPoolings),
                 "its pooling mode is unknown");
-  batch.pooling = static_cast<Pooling>(pooling);
+  batch.pooling = kFbgemmPoolings[pooling];
   const auto dtype = dtypeOfSparseType(settingOf(lookup, "output_dtype"));
   requireLayout(dtype.has_value(), "its result is not float32, float16 or bfloat16");
   batch.dtype = *dtype;
@@ -78,11 +78,11 @@ Value* readTableLayout(Node* lookup, Recipes& recipes, TableBatch& batch) {
   requireLayout(!starts.empty() && std::ssize(starts) <= kMaxPlanItems &&
                     types.size() == starts.size() && std::ranges::min(starts) >= 0,
                 "its weights_offsets and weights_tys do not fit each other");
-  requireLayout(std::ranges::max(types) <= static_cast<int64_t>(RowType::Int2),
+  requireLayout(std::ranges::max(types) < std::ssize(kFbgemmRowTypes),
                 "its rows are not float32, float16, int8, int4 or int2");
   const std::vector<int64_t> widths = featureWidths(lookup, recipes, batch.pooling, starts.size());
   for (size_t i = 0; i < starts.size(); ++i)
-    batch.features.push_back({starts[i], widths[i], static_cast<RowType>(types[i])});
+    batch.features.push_back({starts[i], widths[i], kFbgemmRowTypes[types[i]]});
   requireLayout(std::ranges::all_of(batch.features, &QuantizedFeature::isValid),
                 "a table has no columns, or its rows end inside a byte");
   requireLayout(batch.width() > 1,

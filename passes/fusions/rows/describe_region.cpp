@@ -1,35 +1,42 @@
+#include "ops/rows/cpu/schedule/schedule.h"
 #include "passes/fusions/rows/region_plan.h"
 
 namespace recfuse {
 namespace {
 
 struct Tally {
-  int64_t once = 0;   // steps for the whole request, in a program that has a batch
-  int64_t split = 0;  // products that take in a share with fewer rows
-  int64_t alongAxis = 0;
+  int64_t once = 0;   // lookups and products for the whole request, in a program that has a batch
+  int64_t split = 0;  // products of the columns that have fewer rows than the others
+  int64_t alongHistory = 0;
   int64_t masked = 0;
   bool findsRuns = false;
-  bool spansSteps = false;
+  bool changesEverywhere = false;
 };
+
+bool hasBatch(const rows::Value& value) {
+  return std::ranges::any_of(value.axes, &rows::Axis::isBatch);
+}
+
+int64_t rowAxesOf(const rows::Value& value) {
+  return value.rank() - std::ranges::count_if(value.axes, &rows::Axis::isInRow);
+}
 
 Tally tallyOf(const rows::Program& program) {
   Tally tally;
-  const bool hasBatch = program.rowWork + program.stepWork > 0;
-  for (const rows::Stage* stage : {&program.once, &program.batch}) {
-    stage->forEachStep([&](const rows::Step& step) {
-      const bool multiplies = step.action == rows::Action::Multiply;
-      const bool isPart = multiplies && !program.packs[step.pack].terms.empty();
-      tally.once +=
-          hasBatch && !step.domain.batch && (multiplies || step.table.source >= 0) ? 1 : 0;
-      tally.split += isPart && !(step.domain.batch && step.domain.hasSteps()) &&
-                             (!step.domain.batch || !program.axes.empty())
-                         ? 1
-                         : 0;
-      tally.alongAxis += step.domain.hasSteps() ? 1 : 0;
-      tally.masked += step.mask.registerId >= 0 ? 1 : 0;
-    });
-    for (const rows::Boundary& boundary : stage->boundaries)
-      (boundary.kind == rows::Boundary::Kind::Everywhere ? tally.spansSteps : tally.findsRuns) =
+  const bool anyHasBatch = std::ranges::any_of(program.values, hasBatch);
+  const int64_t mostRowAxes = rowAxesOf(std::ranges::max(program.values, {}, rowAxesOf));
+  for (const rows::Value& value : program.values) {
+    const auto* product = value.as<rows::op::Product>();
+    tally.once +=
+        anyHasBatch && !hasBatch(value) && (product != nullptr || value.readsTable()) ? 1 : 0;
+    tally.alongHistory += rowAxesOf(value) > (hasBatch(value) ? 1 : 0) ? 1 : 0;
+    if (product == nullptr) continue;
+    tally.split += !product->matrix.terms.empty() && rowAxesOf(value) < mostRowAxes ? 1 : 0;
+    tally.masked += product->neededIf ? 1 : 0;
+  }
+  for (const rows::History& history : program.histories) {
+    for (const rows::Change& change : history.changes)
+      (change.kind == rows::Change::Kind::Everywhere ? tally.changesEverywhere : tally.findsRuns) =
           true;
   }
   return tally;
@@ -37,8 +44,13 @@ Tally tallyOf(const rows::Program& program) {
 
 }  // namespace
 
-void describeRegion(const Region& region, const RegionPlan& planned, const rows::Program& program,
-                    Rewriter& rewriter) {
+void describeRegion(const Region& region, const RegionPlan& planned,
+                    const rows::OptimizedProgram& optimized, Rewriter& rewriter) {
+  const rows::Program& program = optimized.program;
+  const std::string& whyNoHistory = optimized.whyNoHistory;
+  rewriter.remarks.programs.push_back(
+      fmt::format("# calls\n{}\n# IR\n{}\n# steps\n{}", planned.plan.toText(), toText(program),
+                  toText(rows::makeSchedule(program, program.signature.example))));
   Remarks& remarks = rewriter.remarks;
   const auto lookups = std::ranges::count_if(planned.calls, isLookup);
   const auto products = std::ranges::count_if(planned.calls, isProduct);
@@ -56,19 +68,19 @@ void describeRegion(const Region& region, const RegionPlan& planned, const rows:
     remarks.applied(firstOf(isProduct), "computed once: the repeated columns of {} products",
                     tally.split);
   remarks.beginPass(kSkipPadding);
-  if (tally.findsRuns && !tally.spansSteps)
-    remarks.applied(
-        firstOf(isProduct),
-        "skipped padding: {} steps run on a history's real rows, and on one for its padding",
-        tally.alongAxis);
+  if (tally.findsRuns && !tally.changesEverywhere)
+    remarks.applied(firstOf(isProduct),
+                    "skipped padding: {} values are computed for a history's real positions, and "
+                    "once for its padding",
+                    tally.alongHistory);
   if (tally.masked > 0)
     remarks.applied(firstOf(isProduct), "{} products skip the rows that a mask replaces",
                     tally.masked);
-  if (tally.spansSteps && planned.plan.skipsPadding)
+  if (tally.changesEverywhere && planned.plan.skipsPadding)
     remarks.declined(firstOf(isProduct),
                      "padding is computed: a value depends on the position in the history");
-  if (!program.whyNoHistory.empty() && planned.plan.skipsPadding)
-    remarks.declined(firstOf(isProduct), "products run on all {}", program.whyNoHistory);
+  if (!whyNoHistory.empty() && planned.plan.skipsPadding)
+    remarks.declined(firstOf(isProduct), "products run on all {}", whyNoHistory);
 
   remarks.beginPass(kFuseDense);
   if (products > 0)

@@ -2,9 +2,9 @@
 //          y = sigmoid(linear(relu(batch_norm(linear(x, w1, b1))), w2, b2) + x.sum(1, True))
 // After:   y = recfuse::row_program(plan, weights, [d["id"], ...], [], None)
 // When:    the model is on the CPU, and each call treats the rows of the batch one by one, as
-//          ops/lowering finds with the shapes of a sample. Nothing is written in between but
+//          the importer finds with the shapes of a sample. Nothing is written in between but
 //          temporaries. The calls look up, multiply, or are at least a few.
-#include "ops/lowering/lower_plan.h"
+#include "ops/rows/compile.h"
 #include "passes/fusions/fusions.h"
 #include "passes/fusions/rows/region_plan.h"
 
@@ -19,7 +19,7 @@ bool isWorthFusing(const RegionPlan& planned, const Region& region, const PassSe
   constexpr int64_t kFewestSteps = 3;
   constexpr size_t kFewestViews = 8;
   if (planned.calls.size() == 1 && isOp(planned.calls[0], "aten::embedding")) return false;
-  const auto computes = [](const Node* node) { return !isCat(node) && !isFused(node, "regroup"); };
+  const auto computes = [](const Node* node) { return !hasRowTrait(node, rows::kJoins); };
   return std::ranges::any_of(planned.calls, matters) ||
          planned.calls.size() - region.computing.size() >= kFewestViews ||
          (settings.fusesDense && std::ranges::count_if(region.computing, computes) >= kFewestSteps);
@@ -32,7 +32,7 @@ bool regroupsInputs(Node* node) {
                            ? listElements(node->input(1))
                            : std::nullopt;
   return sources && std::ranges::none_of(*sources, [](Value* source) {
-           return loweringOf(makerOf(source)) != nullptr;
+           return opRowOf(makerOf(source)) != nullptr;
          });
 }
 
@@ -43,7 +43,7 @@ class BlockFuser {
     for (Node* node : block->nodes()) {
       if (hasLastingEffect(node)) search_.effects.push_back(node);
       if (regroupsInputs(node)) search_.leftOut.insert(node);
-      if (dividesItems(node) || isOp(node, "aten::embedding_bag"))
+      if (dividesItems(node) || hasRowTrait(node, rows::kPoolsIds))
         leaveItemsOut(node->input(dividesItems(node) ? 0 : 1));
     }
   }
@@ -66,7 +66,7 @@ class BlockFuser {
     Node* maker = items->node();
     if (isOp(maker, "aten::embedding")) return leaveItemsOut(maker->input(1));
     const IValue* seen = search_.rehearsal.find(items);
-    if (loweringOf(maker) == nullptr || seen == nullptr || !seen->isTensor() ||
+    if (opRowOf(maker) == nullptr || seen == nullptr || !seen->isTensor() ||
         seen->toTensor().dim() != 1)
       return;
     if (computesRows(maker, rewriter_)) search_.leftOut.insert(maker);
@@ -89,30 +89,26 @@ class BlockFuser {
     RegionPlan planned = planRegion(region, rewriter_);
     if (!isWorthFusing(planned, region, rewriter_.settings)) return leave(region.computing, "");
     try {
-      planned.plan.cache = 1;
-      const rows::Program program = rows::lowerPlan(planned.plan, planned.outlines);
+      const rows::OptimizedProgram optimized = rows::compile(planned.plan, planned.outlines);
       rewriter_.facts.assumptions().assumeDevice();
-      placeWeights(planned, program);
-      describeRegion(region, planned, program, rewriter_);
+      keepSamples(planned, optimized.program);
+      placeWeights(planned, optimized.packable);
+      describeRegion(region, planned, optimized, rewriter_);
     } catch (const std::exception& failure) {
-      return leave(region.computing, failure.what());
+      return leave(region.computing, reasonFor(failure));
     }
     emit(region, planned);
     return true;
   }
 
-  void placeWeights(RegionPlan& planned, const rows::Program& program) {
+  void placeWeights(RegionPlan& planned, const std::set<int>& packed) {
     std::vector<rows::Source>& sources = planned.plan.sources;
-    std::set<int> packed;
-    for (const rows::Pack& pack : program.packs)
-      packed.insert(pack.sources.begin(), pack.sources.end());
     std::vector<at::Tensor> weights;
     for (int i = 0; i < std::ssize(sources); ++i) {
       if (packed.contains(i)) weights.push_back(planned.outlines[i].toTensor());
       if (sources[i].kind == SourceKind::PackedWeight && !packed.contains(i))
         sources[i].kind = SourceKind::Weight;
     }
-    planned.plan.cache = 0;
     if (!weights.empty()) {
       const auto cache = rewriter_.recipes.compute("recfuse::row_cache", {weights});
       rows::require(cache && rewriter_.recipes.isComputedFromWeights(*cache),
@@ -130,8 +126,7 @@ class BlockFuser {
     for (size_t i = 0; i < planned.sources.size(); ++i) {
       rows::Source& source = planned.plan.sources[i];
       if (source.isWeight() || source.kind == SourceKind::Integers) continue;
-      std::vector<Value*>& list =
-          arguments[source.kind == SourceKind::Steps ? SourceKind::Other : source.kind];
+      std::vector<Value*>& list = arguments[source.kind];
       source.index = list.size();
       list.push_back(planned.sources[i]);
     }

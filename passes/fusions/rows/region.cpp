@@ -1,7 +1,8 @@
-// A region grows down its block for as long as calls lower. A node that does not lower stays above
-// the program, or if it needs one of its results, moves below it.
+// A region grows down its block for as long as the importer takes calls. A node that it declines
+// stays above the program, or if it needs one of its results, moves below it.
 #include "passes/fusions/rows/region.h"
 
+#include "ops/rows/compile.h"
 #include "passes/analysis/writes.h"
 
 namespace recfuse {
@@ -11,8 +12,6 @@ using rows::require;
 
 // An int, or the tensor in which a traced model computes with one.
 bool isSizeArithmetic(Node* node, int depthLeft = 8) {
-  static const Names kArithmetic{"aten::add", "aten::div", "aten::floor_divide", "aten::mul",
-                                 "aten::sub"};
   const auto isSize = [](const Value* input) { return isOp(input->node(), "prim::NumToTensor"); };
   const auto isNumber = [&](Value* input) {
     const auto constant = constantTensor(input);
@@ -20,15 +19,14 @@ bool isSizeArithmetic(Node* node, int depthLeft = 8) {
                     : !isTensor(input) || isSize(input) ||
                           isSizeArithmetic(input->node(), depthLeft - 1);
   };
-  return depthLeft > 0 && kArithmetic.contains(nameOf(node)) &&
+  return depthLeft > 0 && hasRowTrait(node, rows::kCounts) && !nameOf(node).ends_with('_') &&
          std::ranges::all_of(node->inputs(), isNumber);
 }
 
 // A view, or a lookup of jagged ids. It is taken in for the sake of a later call.
 bool prepares(Node* node) {
-  const rows::OpLowering* lowering = loweringOf(node);
-  if (lowering == nullptr || lowering->role == rows::OpLowering::Role::Prepares)
-    return lowering != nullptr;
+  const rows::OpRow* row = opRowOf(node);
+  if (row == nullptr || row->has(rows::kPrepares)) return row != nullptr;
   if (isSizeArithmetic(node)) return true;
   const auto divides = [](const jit::Use& use) {
     return dividesItems(use.user) && use.offset == 0;
@@ -57,8 +55,7 @@ class RegionGrower {
       : search_(search),
         rewriter_(search.rewriter),
         apart_(apart),
-        lowering_({rewriter_.settings.computesOnce, rewriter_.settings.skipsPadding,
-                   rewriter_.settings.fusesDense}) {}
+        importer_({.exact = !rewriter_.settings.fusesDense, .oneBatch = true}) {}
 
   Region grow(Node* first) {
     constexpr int kLongestGap = 2000;
@@ -138,30 +135,30 @@ class RegionGrower {
       require(
           readsAny(node, [](Value* input) { return isTensor(input) && !constantTensor(input); }),
           "it reads only weights");
-      lower(node);
+      import(node);
       for (Value* result : resultsOf(node)) {
         const rows::Tracked& value = tracked_[result];
-        require(!result->hasUses() || (value.as<rows::Opaque>() == nullptr && isTensor(result)),
+        require(!result->hasUses() ||
+                    ((value.isKnown() || value.as<rows::Opaque>() == nullptr) && isTensor(result)),
                 "one of its extra results is used");
-        if (result->hasUses() && value.as<rows::Sequence>() != nullptr) lowering_.rowsOf(value);
+        if (result->hasUses() && value.as<rows::Sequence>() != nullptr) importer_.viewOf(value);
         require(!result->hasUses() || value.dtype() != c10::kDouble, "it computes in Double");
       }
     } catch (const std::exception& failure) {
       for (Value* result : resultsOf(node)) tracked_.erase(result);
       std::erase(region_.calls, node);
-      const auto* torchs = dynamic_cast<const c10::Error*>(&failure);
-      return torchs != nullptr ? "it raises: " + torchs->msg() : failure.what();
+      return reasonFor(failure);
     }
     region_.computing.push_back(node);
     addDependent(node);
     return std::nullopt;
   }
 
-  void lower(Node* node, int depth = 0) {
+  void import(Node* node, int depth = 0) {
     std::vector<Value*> read;
     const rows::OpCall call = callOf(node, read, rewriter_);
     for (Value* value : read) track(value, depth);
-    auto results = lowering_.call(call, [&](size_t entry) { return tracked_.at(read[entry]); });
+    auto results = importer_.call(call, [&](size_t entry) { return tracked_.at(read[entry]); });
     for (size_t i = 0; i < results.size(); ++i)
       tracked_[resultsOf(node)[i]] = std::move(results[i]);
     region_.calls.push_back(node);
@@ -175,19 +172,17 @@ class RegionGrower {
     if (depth < kDeepest && prepares(maker) && !apart_.contains(maker) &&
         !search_.leftOut.contains(maker) && canSink(maker)) {
       try {
-        return lower(maker, depth + 1);
+        return import(maker, depth + 1);
       } catch (const std::exception& failure) {
         apart_.insert(maker);
-        if (depends && *failure.what() != '\0')
-          region_.cuts.emplace_back(maker, dynamic_cast<const rows::Declined*>(&failure) != nullptr
-                                               ? failure.what()
-                                               : "it raises");
+        const std::string reason = reasonFor(failure);
+        if (depends && !reason.empty()) region_.cuts.emplace_back(maker, reason);
       }
     }
     require(!depends, "");
-    RowSource source = sourceOf(value, search_.rehearsal,
-                                std::max(lowering_.batch(), rows::kTwinBatch), rewriter_);
-    tracked_[value] = lowering_.addSource(source.source, source.value);
+    RowSource source =
+        sourceOf(value, search_.rehearsal, std::max(importer_.batch(), int64_t{2}), rewriter_);
+    tracked_[value] = importer_.addSource(source.source, source.value);
     region_.sources[value] = std::move(source);
   }
 
@@ -200,7 +195,7 @@ class RegionGrower {
       Node* maker = makerOf(input);
       if (!isTensor(input) || !prepares(maker) || dependents_.contains(maker)) return false;
       const auto found = tracked_.find(input);
-      const bool isRows = found != tracked_.end() && found->second.as<rows::Rows>() != nullptr;
+      const bool isRows = found != tracked_.end() && found->second.as<rows::View>() != nullptr;
       const bool isRead = std::ranges::any_of(
           input->uses(), [&](const jit::Use& use) { return dependents_.contains(use.user); });
       if (isRead || (!isRows && !forgetIds(maker))) return false;
@@ -214,9 +209,9 @@ class RegionGrower {
 
   RegionSearch& search_;
   Rewriter& rewriter_;
-  // Views that did not lower, and so are inputs.
+  // Views that the importer declined, and so are inputs.
   std::unordered_set<Node*>& apart_;
-  rows::Lowering lowering_;
+  rows::Importer importer_;
   Region region_;
   std::unordered_map<Value*, rows::Tracked> tracked_;
   std::unordered_set<Node*> dependents_;
@@ -228,10 +223,15 @@ class RegionGrower {
 
 }  // namespace
 
+std::string reasonFor(const std::exception& failure) {
+  return dynamic_cast<const rows::Declined*>(&failure) != nullptr ? failure.what()
+                                                                  : rows::internalError(failure);
+}
+
 bool computesRows(Node* node, const Rewriter& rewriter) {
   const bool makesTensor = !node->outputs().empty() && holdsTensor(node->output(0)->type());
   const bool isWanted = rewriter.settings.fusesLookups || (!isLookup(node) && !dividesItems(node));
-  return makesTensor && isWanted && loweringOf(node) != nullptr && !prepares(node);
+  return makesTensor && isWanted && opRowOf(node) != nullptr && !prepares(node);
 }
 
 bool hasLastingEffect(Node* node) {
@@ -244,7 +244,7 @@ bool hasLastingEffect(Node* node) {
 Region growRegion(Node* first, RegionSearch& search) {
   std::unordered_set<Node*> apart;
   Region region = RegionGrower(search, apart).grow(first);
-  // A view that did not lower may have taken another size for the batch.
+  // A view that the importer declined may have taken another size for the batch.
   if (region.computing.empty() && !apart.empty()) region = RegionGrower(search, apart).grow(first);
   return region;
 }

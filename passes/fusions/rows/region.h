@@ -23,11 +23,14 @@ struct Region {
   // All that needs a result of the program, in order.
   std::vector<Node*> dependents;
   std::unordered_map<Value*, RowSource> sources;
-  // If there are no calls, why the first could not be lowered.
+  // If there are no calls, why the first could not be imported.
   std::string obstacle;
-  // The calls that need its results and could not be lowered, and why.
+  // The calls that need its results and could not be imported, and why.
   std::vector<std::pair<Node*, std::string>> cuts;
 };
+
+// For a remark. A failure that is not Declined also warns.
+std::string reasonFor(const std::exception& failure);
 
 // Whether the node may start a region.
 bool computesRows(Node* node, const Rewriter& rewriter);

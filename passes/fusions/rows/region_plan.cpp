@@ -1,5 +1,7 @@
 #include "passes/fusions/rows/region_plan.h"
 
+#include <ATen/ops/empty_strided.h>
+
 #include <ranges>
 
 namespace recfuse {
@@ -8,8 +10,7 @@ namespace {
 // The key in the request that the ids come from, or else the table's name.
 std::string featureOf(Node* lookup, const Rewriter& rewriter) {
   Node* maker = makerOf(lookup->input(1));
-  while (loweringOf(maker) != nullptr && isTensor(maker->input(0)))
-    maker = makerOf(maker->input(0));
+  while (opRowOf(maker) != nullptr && isTensor(maker->input(0))) maker = makerOf(maker->input(0));
   const auto key =
       maker->kind() == c10::aten::__getitem__ ? constantString(maker->input(1)) : std::nullopt;
   const auto table = constantTensor(lookup->input(0));
@@ -49,11 +50,28 @@ void findOutputs(const Region& region, RegionPlan& planned) {
   if (planned.outputs.empty()) planned.outputs.push_back(region.computing.back()->output(0));
 }
 
+// With batches of 2, and few jagged items, so that the first request has little to import.
+std::vector<IValue> withSmallBatch(std::vector<IValue> values, const rows::Signature& signature) {
+  constexpr int64_t kFewItems = 3;
+  for (const auto& [source, value] : signature.numbers) {
+    if (value.isBatch) values[source] = 2;
+  }
+  for (const rows::ExpectedTensor& expected : signature.tensors) {
+    if (expected.sizes.empty() || expected.sizes[0].isFixed()) continue;
+    const at::Tensor& tensor = values[expected.source].toTensor();
+    std::vector<int64_t> sizes = tensor.sizes().vec();
+    sizes[0] = expected.sizes[0].isBatch ? 2 : kFewItems;
+    values[expected.source] = at::empty_strided(sizes, tensor.strides(), tensor.options());
+  }
+  return values;
+}
+
 }  // namespace
 
 RegionPlan planRegion(const Region& region, Rewriter& rewriter) {
   RegionPlan planned{{.computesOnce = rewriter.settings.computesOnce,
-                      .skipsPadding = rewriter.settings.skipsPadding}};
+                      .skipsPadding = rewriter.settings.skipsPadding,
+                      .exact = !rewriter.settings.fusesDense}};
   std::unordered_set<Node*> needed(region.computing.begin(), region.computing.end());
   std::vector<Value*> read;
   std::vector<Value*> sources;
@@ -86,6 +104,25 @@ RegionPlan planRegion(const Region& region, Rewriter& rewriter) {
   planned.plan.outputs =
       c10::fmap(planned.outputs, [&](Value* output) { return numbers.at(output); });
   return planned;
+}
+
+void keepSamples(RegionPlan& planned, const rows::Program& program) {
+  std::vector<rows::Source>& sources = planned.plan.sources;
+  std::vector<IValue> samples = withSmallBatch(planned.outlines, program.signature);
+  try {
+    if (toText(rows::compile(planned.plan, samples).program) != toText(program))
+      samples = planned.outlines;
+  } catch (const rows::Declined&) {
+    samples = planned.outlines;
+  }
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i].isWeight() || sources[i].kind == rows::Source::Kind::Integers ||
+        samples[i].isObject())
+      samples[i] = IValue();
+    else if (!rows::isSmallSample(samples[i]))
+      return;
+  }
+  for (size_t i = 0; i < sources.size(); ++i) sources[i].sample = samples[i];
 }
 
 }  // namespace recfuse

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/rows/compile.h"
 #include "passes/fusions/rows/region.h"
 
 namespace recfuse {
@@ -8,7 +9,7 @@ namespace recfuse {
 struct RegionPlan {
   rows::RowsPlan plan;
   std::vector<Node*> calls;
-  // For each source: where it is in the graph, and what the lowering is shown of it.
+  // For each source: where it is in the graph, and what the importer is shown of it.
   std::vector<Value*> sources;
   std::vector<IValue> outlines;
   std::vector<Value*> outputs;
@@ -18,8 +19,12 @@ struct RegionPlan {
 
 RegionPlan planRegion(const Region& region, Rewriter& rewriter);
 
+// Notes in the plan the sizes of a request that gives this program, so that serving starts with the
+// program that was checked.
+void keepSamples(RegionPlan& planned, const rows::Program& program);
+
 // What the program fuses, computes once and skips, and what ends it.
-void describeRegion(const Region& region, const RegionPlan& planned, const rows::Program& program,
-                    Rewriter& rewriter);
+void describeRegion(const Region& region, const RegionPlan& planned,
+                    const rows::OptimizedProgram& optimized, Rewriter& rewriter);
 
 }  // namespace recfuse

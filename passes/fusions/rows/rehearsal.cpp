@@ -2,8 +2,8 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include "ops/lowering/lower_plan.h"
 #include "ops/request/request_probe.h"
+#include "ops/rows/compile.h"
 #include "ops/weights/digest.h"
 #include "passes/fusions/rows/row_nodes.h"
 #include "passes/specializer/trial_run.h"

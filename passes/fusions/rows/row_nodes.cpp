@@ -40,22 +40,20 @@ Operand operandFor(Value* value, std::vector<Value*>& read, Rewriter& rewriter) 
 // Through the copies that tracing puts around a constant.
 template <class Test>
 bool reaches(const Value* value, const Test& test) {
-  static const Names kPassesOn{"aten::detach",        "aten::to",
-                               "aten::Int",           "aten::ScalarImplicit",
-                               "prim::ListConstruct", "prim::NumToTensor"};
   return std::ranges::any_of(value->uses(), [&](const jit::Use& use) {
-    return test(use) || (kPassesOn.contains(nameOf(use.user)) && reaches(use.user->output(), test));
+    const bool passesOn =
+        hasRowTrait(use.user, rows::kPassesOn) || use.user->kind() == c10::prim::ListConstruct;
+    return test(use) || (passesOn && reaches(use.user->output(), test));
   });
 }
 
-// Integers that pick columns or count steps shape the program, so it must know them.
+// Integers that pick columns or count positions shape the program, so it must know them.
 bool shapesProgram(Value* value, const at::Tensor& tensor, Rewriter& rewriter) {
   constexpr int64_t kMostIntegers = 1 << 16;
   if (!isIndexType(tensor.scalar_type()) || tensor.numel() == 0 || tensor.numel() > kMostIntegers)
     return false;
   const auto picks = [](const jit::Use& use) {
-    return use.offset > 0 &&
-           (isOp(use.user, "aten::index") || isOp(use.user, "aten::index_select"));
+    return use.offset > 0 && hasRowTrait(use.user, rows::kPicks);
   };
   const bool isOwn =
       rewriter.state.pathOf(tensor) == nullptr && !rewriter.recipes.isComputedFromWeights(tensor);
@@ -67,7 +65,7 @@ bool shapesProgram(Value* value, const at::Tensor& tensor, Rewriter& rewriter) {
 // Only a layer's weights tell the shape of its input.
 std::optional<IValue> guessedInput(const Value* value, int64_t rows) {
   for (const jit::Use& use : value->uses()) {
-    const auto weight = isOp(use.user, "aten::linear") && use.offset == 0
+    const auto weight = hasTrait(use.user, kLayer) && use.offset == 0
                             ? constantTensor(use.user->input(1))
                             : std::nullopt;
     if (weight && weight->dim() == 2)
@@ -78,33 +76,22 @@ std::optional<IValue> guessedInput(const Value* value, int64_t rows) {
 
 }  // namespace
 
-const rows::OpLowering* loweringOf(Node* node) {
-  const rows::OpLowering* lowering = rows::findLowering(opNameOf(node));
-  const bool isPure = lowering != nullptr && node->maybeSchema() != nullptr &&
+const rows::OpRow* opRowOf(Node* node) {
+  const rows::OpRow* row = rows::findOpRow(opNameOf(node));
+  const bool isPure = row != nullptr && node->maybeSchema() != nullptr &&
                       (!hasEffect(node) || writesOnlyTemporary(node));
-  return isPure ? lowering : nullptr;
+  return isPure ? row : nullptr;
 }
 
-bool isLookup(const Node* node) {
-  return isOp(node, "aten::embedding") || isOp(node, "aten::embedding_bag") ||
-         nameOf(node).starts_with("quantized::embedding_");
-}
-
-bool isProduct(const Node* node) {
-  static const Names kProducts{"aten::addmm",  "aten::baddbmm", "aten::bmm", "aten::einsum",
-                               "aten::linear", "aten::matmul",  "aten::mm",  "aten::tensordot"};
-  return kProducts.contains(nameOf(node));
-}
-
-bool dividesItems(const Node* node) {
-  return isOp(node, "aten::segment_reduce") || isOp(node, "fbgemm::jagged_to_padded_dense") ||
-         isOp(node, "fbgemm::jagged_2d_to_dense");
+bool hasRowTrait(const Node* node, uint32_t anyOf) {
+  const rows::OpRow* row = rows::findOpRow(opNameOf(node));
+  return row != nullptr && row->has(anyOf);
 }
 
 bool trustsBounds(const Node* node) {
-  const bool isTorchs = node->kind().is_aten() || node->kind().is_prim();
-  return isTorchs ? dividesItems(node) || isOp(node, "aten::embedding_bag")
-                  : !isFused(node, "regroup") && !isFused(node, "offsets");
+  const rows::OpRow* row = rows::findOpRow(opNameOf(node));
+  return row != nullptr ? row->has(rows::kTrustsBounds)
+                        : !node->kind().is_aten() && !node->kind().is_prim();
 }
 
 c10::ArrayRef<Value*> resultsOf(Node* node) {
@@ -127,7 +114,8 @@ rows::OpCall callOf(Node* node, std::vector<Value*>& read, Rewriter& rewriter) {
           "it returns a list of unknown length");
   for (Value* input : node->inputs()) call.operands.push_back(operandFor(input, read, rewriter));
   // Some overloads have no name to tell them apart.
-  require(call.op != nameOf(node) || rows::operatorOf(call).schema() == node->schema(),
+  const auto named = jit::findOperatorFor({call.op, call.overload});
+  require(call.op != nameOf(node) || (named && named->schema() == node->schema()),
           "its overload has no name");
   return call;
 }
@@ -155,14 +143,7 @@ RowSource sourceOf(Value* value, const Rehearsal& rehearsal, int64_t rows, Rewri
     const bool isNamed = read->kind() == c10::aten::__getitem__ && constantString(read->input(1));
     return {{isNamed ? Kind::Request : Kind::Input}, *outline};
   }
-  const auto pads = [](const jit::Use& use) {
-    return use.offset == 2 && nameOf(use.user).starts_with("fbgemm::jagged_");
-  };
-  const auto counts = [](const jit::Use& use) {
-    return isOp(use.user, "aten::arange") && argument(use.user, "step") == nullptr;
-  };
-  const bool isSteps = isInt(value) && (reaches(value, pads) || reaches(value, counts));
-  return {{isSteps ? Kind::Steps : Kind::Other}, *outline};
+  return {{Kind::Other}, *outline};
 }
 
 }  // namespace recfuse

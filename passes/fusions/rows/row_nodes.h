@@ -1,18 +1,19 @@
 // The nodes of a graph, as the calls and sources of a row program.
 #pragma once
 
-#include "ops/lowering/op_table.h"
+#include "ops/rows/import/op_table.h"
 #include "passes/fusions/rows/rehearsal.h"
 
 namespace recfuse {
 
 // Null if no row program can hold the node.
-const rows::OpLowering* loweringOf(Node* node);
+const rows::OpRow* opRowOf(Node* node);
 
-bool isLookup(const Node* node);
-bool isProduct(const Node* node);
-// It pads or pools its first input, which is jagged.
-bool dividesItems(const Node* node);
+// By its row in the importer's table, whether or not a program can hold this node.
+bool hasRowTrait(const Node* node, uint32_t anyOf);
+inline bool isLookup(const Node* node) { return hasRowTrait(node, rows::kLooksUp); }
+inline bool isProduct(const Node* node) { return hasRowTrait(node, rows::kMultiplies); }
+inline bool dividesItems(const Node* node) { return hasRowTrait(node, rows::kDividesItems); }
 
 // With bad lengths or offsets, it may read out of bounds instead of raising.
 bool trustsBounds(const Node* node);

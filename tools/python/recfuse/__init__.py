@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from recfuse import _fakes as _fakes
-from recfuse._library import cmake_prefix_path, fb_library_path, serving_library_path
+from recfuse._library import cmake_prefix_path, fallbacks, fb_library_path, serving_library_path
 from recfuse._lowering.source import ExportError, ExportWarning
 from recfuse._predictor import Predictor
 from recfuse._rewrite import MismatchError, explain, optimize, profile, verify
@@ -22,6 +22,7 @@ __all__ = [
     "Predictor",
     "cmake_prefix_path",
     "explain",
+    "fallbacks",
     "fb_library_path",
     "optimize",
     "profile",

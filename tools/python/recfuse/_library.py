@@ -25,6 +25,11 @@ def cmake_prefix_path() -> Path:
     return native_root()
 
 
+def fallbacks() -> dict[str, int]:
+    """How often a row program in this process has left a request to torch, by reason."""
+    return dict(ops.fallbacks())
+
+
 def _extension(name: str) -> ModuleType | None:
     """None if the build had no headers for this Python."""
     spec = PathFinder.find_spec(name, [str(native_root() / "lib")])

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "ops/rows/cpu/schedule/schedule.h"
+#include "ops/rows/ir/binding.h"
+
+namespace recfuse::rows {
+
+struct Execution {
+  const Program& program;
+  const Schedule& schedule;
+  const Binding& binding;
+  // One for each of the schedule's.
+  c10::ArrayRef<char*> packs;
+  // Each has its batch first, and then its history.
+  c10::ArrayRef<char*> outputs;
+};
+
+// What is computed once runs on the caller's thread, and then each batch in tiles.
+Obstacle execute(const Execution& execution);
+
+}  // namespace recfuse::rows

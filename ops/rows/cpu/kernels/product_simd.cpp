@@ -1,0 +1,319 @@
+// Matrix products. A tile of the result stays in registers while a chunk of the depth goes by.
+//
+// Each sum has one order, whichever tile its row falls in, so the threads do not change its bits.
+#include "ops/rows/cpu/kernels/row_lanes.h"
+
+namespace recfuse::rows::RECFUSE_SIMD {
+namespace {
+
+constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 2;
+// A chunk of a panel fits the first cache. Summing it from zero also rounds less than one long sum.
+constexpr int64_t kChunk = 128;
+constexpr int64_t kBlockRows = 192;
+
+// The rows that take part, wherever they lie.
+struct RowBlock {
+  const float* in[kBlockRows];
+  float* out[kBlockRows];
+  const float* addends[2][kBlockRows];
+  int64_t rows = 0;
+  int addendCount = 0;
+  int64_t inStride = 1;  // along the depth
+};
+
+RECFUSE_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// With small matrices, finding the rows one by one takes as long as the product.
+RECFUSE_INLINE void pointInto(const float** to, const float* row, const int32_t* offsets,
+                              int64_t count) {
+  constexpr int kAddresses = kVectorBytes / 8;
+  using Addresses = Vector<int64_t, kAddresses>;
+  int64_t i = 0;
+  for (; i + kAddresses <= count; i += kAddresses) {
+    const auto own =
+        __builtin_convertvector(load<Vector<int32_t, kAddresses>>(offsets + i), Addresses);
+    store(static_cast<void*>(to + i), own * 4 + reinterpret_cast<int64_t>(row));
+  }
+  for (; i < count; ++i) to[i] = row + offsets[i];
+}
+
+RECFUSE_INLINE void pointAlong(float** to, float* first, int64_t stride, int64_t count) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) to[i] = first + i * stride;
+}
+
+struct Chunk {
+  const float* weights;  // its first row
+  int64_t stride;
+  int64_t start;  // in the depth
+  int64_t depth;
+  int64_t column;
+  int64_t lastLanes;      // of its last vector
+  const Weights* ending;  // for the last chunk of a packed product
+};
+
+template <int Rows, int Vectors>
+RECFUSE_INLINE void storeTile(Floats (&sums)[Rows][Vectors], const RowBlock& block, int64_t first,
+                              const Chunk& chunk) {
+  const int64_t column = chunk.column;
+  const int64_t lastLanes = chunk.lastLanes;
+  const auto forEach = [&](const auto& visit) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) visit(sums[r][v], first + r, v);
+    }
+  };
+  const auto read = [&](const float* row, int v) {
+    const float* from = row + column + v * kLanes;
+    return v + 1 < Vectors ? load<Floats>(from) : loadFirst(from, lastLanes);
+  };
+  if (chunk.start > 0)
+    forEach([&](Floats& sum, int64_t row, int v) { sum += read(block.out[row], v); });
+  if (const Weights* ending = chunk.ending) {
+    for (int i = 0; i < block.addendCount; ++i)
+      forEach([&](Floats& sum, int64_t row, int v) { sum += read(block.addends[i][row], v); });
+    if (const float* mean = ending->statistics) {
+      const float* scale = mean + ending->width;
+      const float* shift = scale + ending->width;
+      forEach([&](Floats& sum, int64_t, int v) {
+        sum = addProduct(sum - read(mean, v), read(scale, v), read(shift, v));
+      });
+    }
+    if (ending->relu) forEach([&](Floats& sum, int64_t, int) { sum = rectify(sum); });
+  }
+  float* out[Rows];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) out[r] = block.out[first + r] + column;
+  forEach([&](Floats& sum, int64_t row, int v) {
+    float* to = out[row - first] + v * kLanes;
+    v + 1 < Vectors ? store(to, sum) : storeFirst(to, sum, lastLanes);
+  });
+}
+
+// What a tile fetches meanwhile: a little further at each step of the depth.
+struct Ahead {
+  uintptr_t address;
+  uintptr_t step;
+};
+
+template <int Rows, int Vectors>
+__attribute__((noinline)) void multiplyTile(const RowBlock& block, int64_t first,
+                                            const Chunk& chunk, Ahead ahead) {
+  Floats sums[Rows][Vectors] = {};
+  const float* in[Rows];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) in[r] = block.in[first + r] + chunk.start * block.inStride;
+  const float* weights = chunk.weights;
+  const int64_t stride = chunk.stride;
+  const int64_t inStride = block.inStride;
+  const int64_t end = chunk.depth * inStride;
+  int64_t k = 0;
+  do {  // NOLINT(cppcoreguidelines-avoid-do-while): GCC spills the sums if the loop may not run
+    Floats columns[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) columns[v] = load<Floats>(weights + v * kLanes);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+    ahead.address += ahead.step;
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const Floats value = all(in[r][k]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = addProduct(value, columns[v], sums[r][v]);
+    }
+    weights += stride;
+    k += inStride;
+  } while (k < end);
+  storeTile<Rows, Vectors>(sums, block, first, chunk);
+}
+
+// One row has too few sums to hide their latency, so four take turns. Each has its own part of the
+// chunk, since memory delivers four streams faster than one.
+template <int Vectors>
+__attribute__((noinline)) void multiplyAlone(const RowBlock& block, const Chunk& chunk) {
+  constexpr int kTurns = 4;
+  Floats parts[kTurns][Vectors] = {};
+  const float* in = block.in[0] + chunk.start;
+  const auto add = [&](int turn, int64_t k) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      parts[turn][v] = addProduct(
+          all(in[k]), load<Floats>(chunk.weights + k * chunk.stride + v * kLanes), parts[turn][v]);
+    }
+  };
+  const int64_t share = chunk.depth / kTurns;
+  for (int64_t k = 0; k < share; ++k) {
+#pragma GCC unroll 4
+    for (int turn = 0; turn < kTurns; ++turn) add(turn, turn * share + k);
+  }
+  for (int64_t k = share * kTurns; k < chunk.depth; ++k) add(0, k);
+  Floats sums[1][Vectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < Vectors; ++v)
+    sums[0][v] = (parts[0][v] + parts[1][v]) + (parts[2][v] + parts[3][v]);
+  storeTile<1, Vectors>(sums, block, 0, chunk);
+}
+
+template <int Vectors = kPanelVectors>
+void multiplyChunk(const RowBlock& block, const Chunk& chunk, int64_t vectors, bool alone) {
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) return multiplyChunk<Vectors - 1>(block, chunk, vectors, alone);
+  }
+  if (alone) return multiplyAlone<Vectors>(block, chunk);
+  constexpr int kRows = Vectors == kPanelVectors ? 6 : 8;
+  // Between them, the tiles fetch the next chunk, which lies right behind this one.
+  const int64_t tiles = (block.rows + kRows - 1) / kRows;
+  const int64_t step = (chunk.stride * 4 + tiles - 1) / tiles;
+  Ahead next{reinterpret_cast<uintptr_t>(chunk.weights + chunk.depth * chunk.stride),
+             static_cast<uintptr_t>(least(step, 64))};
+  const auto ahead = [&] {
+    const Ahead own = next;
+    next.address += chunk.depth * next.step;
+    return own;
+  };
+  int64_t row = 0;
+  // A rest of two rows joins the tile before it, as two tiles of four.
+  for (; block.rows - row >= kRows && (kRows == 8 || block.rows - row != 8); row += kRows)
+    multiplyTile<kRows, Vectors>(block, row, chunk, ahead());
+  for (; block.rows - row >= 4; row += 4) multiplyTile<4, Vectors>(block, row, chunk, ahead());
+  for (; block.rows - row >= 2; row += 2) multiplyTile<2, Vectors>(block, row, chunk, ahead());
+  if (row < block.rows) multiplyTile<1, Vectors>(block, row, chunk, ahead());
+}
+
+// `panel` is one chunk, or several. It has `width` columns.
+void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone) {
+  const int64_t vectors = (width + kLanes - 1) / kLanes;
+  panel.lastLanes = width - (vectors - 1) * kLanes;
+  while (panel.depth > 0) {
+    Chunk chunk = panel;
+    // A short rest is not worth a chunk.
+    if (panel.depth >= kChunk + kChunk / 4) {
+      chunk.depth = kChunk;
+      chunk.ending = nullptr;
+    }
+    multiplyChunk(block, chunk, vectors, alone);
+    panel.weights += chunk.depth * panel.stride;
+    panel.start += chunk.depth;
+    panel.depth -= chunk.depth;
+  }
+}
+
+// The lanes run along the depth here, so that one output wastes none.
+template <int Rows>
+void multiplyNarrow(const RowBlock& block, int64_t first, const RowJob& job,
+                    const Weights& weights) {
+  for (int64_t column = 0; column < job.width; ++column) {
+    const float* factors = weights.packed + column * weights.depth;
+    Floats sums[Rows] = {};
+    const auto add = [&](const auto& read) __attribute__((always_inline)) {
+      const Floats own = read(factors);
+#pragma GCC unroll 4
+      for (int r = 0; r < Rows; ++r) sums[r] = addProduct(read(block.in[first + r]), own, sums[r]);
+    };
+    int64_t k = 0;
+    for (; k + kLanes <= weights.depth; k += kLanes)
+      add([&](const float* row) { return load<Floats>(row + k); });
+    if (k < weights.depth)
+      add([&](const float* row) { return loadFirst(row + k, weights.depth - k); });
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r) {
+      float sum = sumOfLanes(sums[r]);
+      for (int i = 0; i < block.addendCount; ++i) sum += block.addends[i][first + r][column];
+      if (const float* own = weights.statistics)
+        sum = (sum - own[column]) * own[job.width + column] + own[2 * job.width + column];
+      block.out[first + r][column] = weights.relu && sum < 0 ? 0 : sum;
+    }
+  }
+}
+
+void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weights) {
+  if (job.width < kNarrowProduct) {
+    int64_t row = 0;
+    for (; row + 4 <= block.rows; row += 4) multiplyNarrow<4>(block, row, job, weights);
+    for (; row < block.rows; ++row) multiplyNarrow<1>(block, row, job, weights);
+    return;
+  }
+  const PanelShape shape = panelShape();
+  const int64_t padded = (job.width + kLanes - 1) / kLanes * kLanes;
+  for (int64_t k = 0; k < weights.depth; k += kDepthBlock) {
+    const bool isLast = k + kDepthBlock >= weights.depth;
+    const int64_t depth = isLast ? weights.depth - k : kDepthBlock;
+    int64_t start = shape.startOf(weights.firstPanel, job.width);
+    for (int64_t panel = weights.firstPanel; panel < weights.endPanel; ++panel) {
+      const int64_t end = shape.startOf(panel + 1, job.width);
+      multiplyPanel(block,
+                    {weights.packed + k * padded + start * depth, end - start, k, depth, start, 0,
+                     isLast ? &weights : nullptr},
+                    least(end, job.width) - start, weights.alone);
+      start = end;
+    }
+  }
+}
+
+}  // namespace
+
+PanelShape panelShape() { return {kLanes, kPanelVectors}; }
+
+void multiplyPacked(const RowJob& shared, const Weights& weights) {
+  const RowJob job = shared;  // a copy that the stores cannot alias
+  const int addends = weights.addends;
+  RowBlock block;
+  block.addendCount = addends;
+  block.inStride = weights.inStride;
+  int64_t filled = 0;
+  const auto multiplyFilled = [&] {
+    block.rows = filled;
+    multiplyBlock(block, shared, weights);
+    filled = 0;
+  };
+  const auto add = [&](int64_t row, int64_t group, int64_t count) __attribute__((always_inline)) {
+    const auto point = [&](const float** to, const Stream& in) __attribute__((always_inline)) {
+      pointInto(to + filled, rowOf(in, row), in.offsets + group, count);
+    };
+    point(block.in, job.in[0]);
+    if (addends > 0) point(block.addends[0], job.in[1]);
+    if (addends > 1) point(block.addends[1], job.in[2]);
+    pointAlong(block.out + filled, resultRow(job, row) + group * job.width, job.width, count);
+    filled += count;
+    if (filled == kBlockRows) multiplyFilled();
+  };
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const Stream& needed = job.in[addends + 1];
+    if (weights.isMasked && (rowOf(needed, row)[needed.offsets[0]] != 0) != weights.neededIf) {
+      if (weights.firstPanel == 0)
+        __builtin_memset(resultRow(job, row), 0, job.groups * job.width * 4);
+    } else if (job.groups == 1) {
+      add(row, 0, 1);
+    } else {
+      for (int64_t group = 0, count = 0; group < job.groups; group += count) {
+        count = least(job.groups - group, kBlockRows - filled);
+        add(row, group, count);
+      }
+    }
+  }
+  if (filled > 0) multiplyFilled();
+}
+
+void multiplyWithinRows(const RowJob& job, int64_t matrices, int64_t depth, int64_t stride) {
+  constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
+  const int64_t height = job.groups / matrices;
+  RowBlock block;
+  for (int64_t row = 0; row < job.rows; ++row) {
+    for (int64_t matrix = 0, group = 0; matrix < matrices; ++matrix) {
+      const float* right = rowOf(job.in[1], row) + job.in[1].offsets[matrix];
+      for (int64_t left = height; left > 0; left -= block.rows) {
+        block.rows = least(left, kBlockRows);
+        pointInto(block.in, rowOf(job.in[0], row), job.in[0].offsets + group, block.rows);
+        pointAlong(block.out, resultRow(job, row) + group * job.width, job.width, block.rows);
+        group += block.rows;
+        for (int64_t column = 0; column < job.width; column += kPanelWidth) {
+          multiplyPanel(block, {right + column, stride, 0, depth, column},
+                        least(job.width - column, kPanelWidth), false);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace recfuse::rows::RECFUSE_SIMD

@@ -1,0 +1,126 @@
+// What the kernels of a row program take. Each job covers some rows of one step.
+#pragma once
+
+#include "ops/lookup/pool_job.h"
+#include "ops/rows/ir/operation.h"
+
+namespace recfuse::rows {
+
+// Group g of row r starts `offsets[g]` elements into that row.
+struct Stream {
+  const char* data;
+  int64_t rowStride;
+  const int64_t* rowIndex;  // null if the rows are in order
+  const int32_t* offsets;
+  bool splat;  // one element stands for the whole group
+  Number type;
+};
+
+// Each row of the result is `groups` of `width` elements, side by side.
+struct RowJob {
+  char* out;
+  int64_t outStride;
+  int64_t rows;
+  int64_t groups;
+  int64_t width;
+  Number type;
+  Stream in[4];
+};
+
+struct TableRows {
+  char* data;
+  int64_t count;
+  int64_t stride;
+  Number type;
+};
+
+// Panels hold whole vectors. Fewer columns than this are not packed in panels, but one by one.
+inline constexpr int64_t kNarrowProduct = 8;
+
+// The panels of this much of the depth lie together, so that the rows which they all read stay in
+// the cache.
+inline constexpr int64_t kDepthBlock = 512;
+
+struct PanelShape {
+  int64_t lanes;
+  int64_t vectors;
+
+  // The columns are shared out evenly, so that no panel is much narrower than the others.
+  int64_t countFor(int64_t width) const {
+    return (width + lanes * vectors - 1) / (lanes * vectors);
+  }
+  int64_t startOf(int64_t panel, int64_t width) const {
+    return (width + lanes - 1) / lanes * panel / countFor(width) * lanes;
+  }
+};
+
+// A multiple of the rows in each tile of a product.
+inline constexpr int64_t kWholeTiles = 24;
+
+struct Weights {
+  const float* packed;
+  int64_t depth;
+  // Of the input, along the depth. It is 1 for a narrow product, and for one that is `alone`.
+  int64_t inStride;
+  int64_t firstPanel;
+  int64_t endPanel;
+  // Null, or the means, scales and shifts of a batch norm, `width` of each.
+  const float* statistics;
+  int64_t width;
+  int addends;
+  bool relu;
+  bool isMasked;
+  bool neededIf;
+  // Whether the request has no other row for this step, whose sum could then round otherwise.
+  bool alone;
+};
+
+// Row r has the runs from first[r] to first[r + 1]. The first of them counts counts[2 * r] times,
+// and the last counts[2 * r + 1] times.
+struct RunCounts {
+  const int32_t* first;
+  const int32_t* counts;
+  bool multiplies;  // its terms are the products of two operands
+};
+
+RECFUSE_SIMD_FUNCTION(mapFloats, void(const RowJob& job, Operation operation));
+// Group g has lengths[g] floats, and goes to targets[g] if those are given. Without lengths, each
+// has one.
+RECFUSE_SIMD_FUNCTION(copyFloats,
+                      void(const RowJob& job, const int32_t* lengths, const int32_t* targets));
+// Each group combines `depth` groups of the input.
+RECFUSE_SIMD_FUNCTION(reduceGroups, void(const RowJob& job, Operation operation, int64_t depth));
+// Each element combines `depth` adjacent ones.
+RECFUSE_SIMD_FUNCTION(reduceAdjacent, void(const RowJob& job, Operation operation, int64_t depth));
+// Each row combines its runs, or is zeros if it has none.
+RECFUSE_SIMD_FUNCTION(reduceRuns,
+                      void(const RowJob& job, Operation operation, const RunCounts& runs));
+
+// These return false for an id that is not in the table. With `padding`, -1 stands for that value.
+RECFUSE_SIMD_FUNCTION(lookUpRows,
+                      bool(const RowJob& job, const TableRows& table, const float* padding));
+// For torch.ao's rows, and bags that are given by their starts.
+RECFUSE_SIMD_FUNCTION(sumQuantizedRows, bool(const PoolJob& job));
+// Each row of each job takes the next of the `rows` of float32 tables, for each of its groups.
+RECFUSE_SIMD_FUNCTION(copyTableRows,
+                      void(const RowJob* jobs, int64_t jobCount, const char* const* rows));
+// That many more addresses follow the last, to be prefetched.
+inline constexpr int64_t kRowsAhead = 32;
+
+RECFUSE_SIMD_FUNCTION(panelShape, PanelShape());
+// in[0] times the weights, plus the addends after it. If a mask follows those, rows where it is not
+// `neededIf` become zeros.
+RECFUSE_SIMD_FUNCTION(multiplyPacked, void(const RowJob& job, const Weights& weights));
+// Within each row, `matrices` products. The rows of in[1] are `stride` apart, and are read up to a
+// multiple of kPaddedColumns.
+inline constexpr int64_t kPaddedColumns = 16;
+RECFUSE_SIMD_FUNCTION(multiplyWithinRows,
+                      void(const RowJob& job, int64_t matrices, int64_t depth, int64_t stride));
+
+// False for a float that no integer holds. Group g goes to targets[g], if those are given.
+bool convertElements(const RowJob& job, const int32_t* targets);
+void mapIntegers(const RowJob& job, Operation operation);
+// Those for row r of the job start at rows[r * stride]. False for an id that is not in the table.
+bool findRows(const RowJob& job, const TableRows& table, const char** rows, int64_t stride);
+
+}  // namespace recfuse::rows

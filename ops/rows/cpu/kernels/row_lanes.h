@@ -1,0 +1,110 @@
+// The vector helpers of the row kernels. As with lanes.h, only *_simd.cpp files include this.
+#pragma once
+
+#include "ops/cpu/lanes.h"
+#include "ops/rows/cpu/kernels/row_jobs.h"
+
+// NOLINTBEGIN(misc-anonymous-namespace-in-header,portability-simd-intrinsics)
+namespace recfuse::rows::RECFUSE_SIMD {
+namespace {
+
+using namespace recfuse::RECFUSE_SIMD;  // NOLINT(google-build-using-namespace)
+
+constexpr int64_t kLanes = kFloatLanes;
+using Floats = Vector<float, kFloatLanes>;
+
+RECFUSE_INLINE Floats all(float value) { return splat<kFloatLanes>(value); }
+
+#ifdef __AVX512F__
+RECFUSE_INLINE __mmask16 firstLanes(int64_t count) { return (1U << count) - 1; }
+#elif defined(__AVX2__)
+RECFUSE_INLINE __m256i firstLanes(int64_t count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)),
+                            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+#endif
+
+// For a count from 1 to kLanes. The other lanes are zeros, and their memory is not touched.
+RECFUSE_INLINE Floats loadFirst(const float* from, int64_t count) {
+#ifdef __AVX512F__
+  return _mm512_maskz_loadu_ps(firstLanes(count), from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, firstLanes(count));
+#else
+  if (count == kLanes) return load<Floats>(from);
+  Floats values{};
+  for (int64_t i = 0; i < count; ++i) values[i] = from[i];
+  return values;
+#endif
+}
+
+RECFUSE_INLINE void storeFirst(float* to, Floats values, int64_t count) {
+#ifdef __AVX512F__
+  _mm512_mask_storeu_ps(to, firstLanes(count), values);
+#else
+  // AVX2's masked store is slow on AMD's processors.
+  if (count == kLanes) return store(to, values);
+  const char* from = reinterpret_cast<const char*>(&values);
+#pragma GCC unroll 4
+  for (int64_t part = kLanes / 2; part > 0; part /= 2) {
+    if ((count & part) == 0) continue;
+    __builtin_memcpy(to, from, part * 4);
+    to += part;
+    from += part * 4;
+  }
+#endif
+}
+
+RECFUSE_INLINE int64_t lanesLeft(int64_t count) { return count < kLanes ? count : kLanes; }
+
+// Rounds once where the processor can do that quickly.
+RECFUSE_INLINE Floats addProduct(Floats a, Floats b, Floats sum) {
+#ifdef __AVX512F__
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__FP_FAST_FMAF)
+  for (int i = 0; i < kLanes; ++i) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
+  return sum;
+#else
+  return a * b + sum;
+#endif
+}
+
+// It keeps a NaN.
+RECFUSE_INLINE Floats rectify(Floats x) { return x < 0 ? Floats{} : x; }
+
+template <int N = kFloatLanes, class Combine>
+RECFUSE_INLINE float acrossLanes(Vector<float, N> values, const Combine& combine) {
+  if constexpr (N == 16) {
+    return acrossLanes<8>(
+        combine(__builtin_shufflevector(values, values, 0, 1, 2, 3, 4, 5, 6, 7),
+                __builtin_shufflevector(values, values, 8, 9, 10, 11, 12, 13, 14, 15)),
+        combine);
+  } else if constexpr (N == 8) {
+    return acrossLanes<4>(combine(__builtin_shufflevector(values, values, 0, 1, 2, 3),
+                                  __builtin_shufflevector(values, values, 4, 5, 6, 7)),
+                          combine);
+  } else {
+    values = combine(values, __builtin_shufflevector(values, values, 2, 3, 0, 1));
+    return combine(values, __builtin_shufflevector(values, values, 1, 0, 3, 2))[0];
+  }
+}
+
+RECFUSE_INLINE float sumOfLanes(Floats values) {
+  return acrossLanes(values, [](auto a, auto b) { return a + b; });
+}
+
+template <class T = float>
+RECFUSE_INLINE const T* rowOf(const Stream& stream, int64_t row) {
+  return reinterpret_cast<const T*>(
+      stream.data + (stream.rowIndex != nullptr ? stream.rowIndex[row] : row) * stream.rowStride);
+}
+
+RECFUSE_INLINE float* resultRow(const RowJob& job, int64_t row) {
+  return reinterpret_cast<float*>(job.out + row * job.outStride);
+}
+
+}  // namespace
+}  // namespace recfuse::rows::RECFUSE_SIMD
+// NOLINTEND(misc-anonymous-namespace-in-header,portability-simd-intrinsics)

@@ -1,0 +1,60 @@
+#include "ops/rows/cpu/packs.h"
+
+#include <ATen/ops/cat.h>
+
+#include <bit>
+
+#include "ops/core/fused_op.h"
+#include "ops/rows/cpu/kernels/row_jobs.h"
+
+namespace recfuse::rows {
+namespace {
+
+at::Tensor packMatrix(const at::Tensor& matrix) {
+  const int64_t width = matrix.size(1);
+  if (width < kNarrowProduct) return matrix.t().clone(c10::MemoryFormat::Contiguous);
+  const PanelShape shape = panelShape();
+  const int64_t panels = shape.countFor(width);
+  at::Tensor packed =
+      emptyOnCpu({shape.startOf(panels, width) * matrix.size(0)}, c10::kFloat).zero_();
+  int64_t offset = 0;
+  for (const at::Tensor& block : matrix.split(kDepthBlock)) {
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const int64_t start = shape.startOf(panel, width);
+      const int64_t end = shape.startOf(panel + 1, width);
+      const at::Tensor columns = block.slice(1, start, end);
+      packed.as_strided(columns.sizes(), {end - start, 1}, offset).copy_(columns);
+      offset += (end - start) * block.size(0);
+    }
+  }
+  return packed;
+}
+
+}  // namespace
+
+// The mean stays apart from the shift, since a column may be far larger than its spread.
+at::Tensor makePack(const Pack& pack, SourceValues values) {
+  const auto source = [&](int index) { return values[index]->toTensor(); };
+  if (const auto* matrix = std::get_if<WeightMatrix>(&pack))
+    return packMatrix(matrix->from(source(matrix->source)));
+  const auto& own = std::get<Statistics>(pack);
+  const at::Tensor scale = source(own.variance).add(own.epsilon).sqrt().reciprocal();
+  return at::cat({source(own.mean), own.weight != kNone ? scale.mul(source(own.weight)) : scale,
+                  own.bias != kNone ? source(own.bias) : scale.new_zeros(scale.sizes())});
+}
+
+std::string keyOf(const Pack& pack) {
+  PlanWriter key(static_cast<int64_t>(cpu::simd()));
+  key.count(pack.index());
+  if (const auto* own = std::get_if<Statistics>(&pack)) {
+    key.integer(own->weight).integer(own->bias).integer(own->mean).integer(own->variance);
+    return key.integer(std::bit_cast<int64_t>(own->epsilon)).str();
+  }
+  const auto& matrix = std::get<WeightMatrix>(pack);
+  key.integer(matrix.source).flag(matrix.transposed);
+  for (const WeightMatrix::Term& term : matrix.terms)
+    key.integer(term.row).integer(term.from * 4 + term.sign);
+  return key.str();
+}
+
+}  // namespace recfuse::rows

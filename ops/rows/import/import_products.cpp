@@ -1,0 +1,226 @@
+// Matrix products, however they are spelled.
+#include <cmath>
+
+#include "ops/rows/import/op_table.h"
+
+namespace recfuse::rows {
+namespace {
+
+// Weights that are not packed are multiplied row by row, which larger ones would lose by.
+constexpr int64_t kMostUnpackedWeights = 4096;
+
+int64_t rankOf(const Tracked& value) { return value.tensor().dim(); }
+
+View factorOf(const Call& call, const Tracked& value) {
+  call.to.rounds();
+  View view = call.floats(value);
+  const Value* origin = &call.to.program[view.value];
+  while (origin->is<op::Transpose, op::Reshape, op::Slice, op::Repeat>())
+    origin = &call.to.program[origin->inputs[0]];
+  const auto* input = origin->as<op::Input>();
+  require(input == nullptr || !call.to.isWeight(input->source) ||
+              call.to.sizes.valueOf(origin->axes) <= kMostUnpackedWeights,
+          "its weights are no matrix, or the model writes to them");
+  return view;
+}
+
+// `weights` is packable, and sums over its dimension `summed`.
+View timesPacked(const Call& call, View view, const Tracked& weights, int64_t summed,
+                 const Tracked* bias = nullptr) {
+  const int64_t depth = weights.tensor().size(summed);
+  require(weights.tensor().numel() > 0, "a tensor is empty");
+  require(view.rank() > 0 && call.to.sizes.valueOf(view.sizes.back()) == depth,
+          "it sums over a size that is broadcast");
+  view = call.to.merged(view, view.rank() - 1);
+  call.to.sizes.fix(view.sizes.back()[0]);
+  std::vector<Extent> sizes = view.sizes;
+  sizes.back() = {{weights.tensor().numel() / depth}};
+  std::vector inputs{view.value};
+  const bool takesBias = bias != nullptr && rankOf(*bias) <= 1;
+  if (takesBias) {
+    Axes axes(call.to.program[view.value].axes.size());
+    axes.back() = sizes.back()[0];
+    inputs.push_back(
+        call.to.program.reshape(call.to.expanded(call.floats(*bias), {sizes.back()}).value, axes));
+  }
+  const View product = call.to.add(op::Product{{*call.to.packable(weights), summed == 1}}, inputs,
+                                   Number::F32, std::move(sizes));
+  return bias == nullptr || takesBias ? product
+                                      : call.map(Operation::Add, product, call.floats(*bias));
+}
+
+bool isMatrix(const Call& call, const Tracked& value) {
+  return call.to.packable(value) && rankOf(value) == 2;
+}
+
+View swapLastTwo(const Call& call, const View& view) {
+  return call.to.transposed(view, view.rank() - 2, view.rank() - 1);
+}
+
+// As matmul.
+View timesView(const Call& call, View left, View right) {
+  const bool hasWidth = right.rank() > 1;
+  // Unlike a product of elements, matmul stretches no size that it sums over.
+  call.to.sizes.equate(left.sizes.back(), right.sizes[right.rank() - (hasWidth ? 2 : 1)]);
+  if (hasWidth && left.rank() > 1) right = call.to.unsqueezed(right, right.rank() - 2);
+  if (hasWidth) left = call.to.unsqueezed(left, left.rank());
+  const int64_t summed = std::max(left.rank(), right.rank()) - (hasWidth ? 2 : 1);
+  return call.to.contracted(left, right, summed, summed);
+}
+
+View matmulOf(const Call& call, const Tracked& a, const Tracked& b) {
+  if (isMatrix(call, b)) return timesPacked(call, factorOf(call, a), b, 0);
+  if (isMatrix(call, a) && rankOf(b) > 1)
+    return swapLastTwo(call, timesPacked(call, swapLastTwo(call, factorOf(call, b)), a, 1));
+  const View left = factorOf(call, a);
+  if (rankOf(b) == 1 && call.to.packable(b))
+    return call.to.squeezed(timesPacked(call, left, b, 0), left.rank() - 1);
+  return timesView(call, left, factorOf(call, b));
+}
+
+Results importMatmul(Call& call) { return matmulOf(call, call[0], call[1]); }
+
+Results importLinear(Call& call) {
+  if (isMatrix(call, call[1]))
+    return timesPacked(call, factorOf(call, call[0]), call[1], 1, call.given("bias"));
+  require(rankOf(call[0]) > 1 && rankOf(call[1]) == 2, "its weights are no matrix");
+  const View product =
+      timesView(call, factorOf(call, call[0]), swapLastTwo(call, factorOf(call, call[1])));
+  return call.given("bias") != nullptr ? call.map(Operation::Add, product, call.floats(call[2]))
+                                       : product;
+}
+
+Results importAddProduct(Call& call) {
+  require(call.setting("alpha") == 1 && call.setting("beta") == 1, "it scales its terms");
+  if (isMatrix(call, call[2]))
+    return timesPacked(call, factorOf(call, call[1]), call[2], 0, &call[0]);
+  return call.map(Operation::Add, matmulOf(call, call[1], call[2]), call.floats(call[0]));
+}
+
+// A convolution of width 1 is a layer over the channels.
+Results importConvolution(Call& call) {
+  const auto isAll = [&](const char* name, int64_t value) {
+    const c10::IValue given = call.constant(name);
+    return given.isIntList() && given.toIntVector() == std::vector{value};
+  };
+  require(rankOf(call[0]) == 3 && call.to.packable(call[1]) && call[1].tensor().size(2) == 1 &&
+              isAll("stride", 1) && isAll("padding", 0) && call.setting("groups") == 1 &&
+              call.setting("transposed") == 0,
+          "it is wider than one position");
+  const View view = factorOf(call, call[0]);
+  call.to.sizes.forbidZero(view.sizes[2]);
+  return swapLastTwo(call,
+                     timesPacked(call, swapLastTwo(call, view), call[1], 1, call.given("bias")));
+}
+
+bool hasLabel(const std::string& labels, char label) {
+  return labels.find(label) != std::string::npos;
+}
+
+// From a letter for each dimension to those of `order`, with a size of 1 for any that it lacks.
+View relabelled(const Call& call, View view, std::string labels, const std::string& order) {
+  for (const char label : order) {
+    if (hasLabel(labels, label)) continue;
+    view = call.to.unsqueezed(view, view.rank());
+    labels += label;
+  }
+  require(labels.size() == order.size(), "it sums over a dimension of one operand");
+  return call.to.permuted(
+      view, c10::fmap(order, [&](char label) { return static_cast<int64_t>(labels.find(label)); }));
+}
+
+View contract(const Call& call, const Tracked& a, const std::string& ofA, const Tracked& b,
+              const std::string& ofB, const std::string& ofResult) {
+  if (isMatrix(call, a) && !isMatrix(call, b)) return contract(call, b, ofB, a, ofA, ofResult);
+  std::string kept;
+  std::string summed;
+  for (const char label : ofA)
+    (hasLabel(ofB, label) && !hasLabel(ofResult, label) ? summed : kept) += label;
+  if (isMatrix(call, b) && summed.size() == 1) {
+    const size_t depth = ofB.find(summed);
+    if (const char width = ofB[1 - depth]; !hasLabel(ofA, width)) {
+      const View left = relabelled(call, factorOf(call, a), ofA, kept + summed);
+      return relabelled(call, timesPacked(call, left, b, static_cast<int64_t>(depth)), kept + width,
+                        ofResult);
+    }
+  }
+  const View left = relabelled(call, factorOf(call, a), ofA, ofResult + summed);
+  const View right = relabelled(call, factorOf(call, b), ofB, ofResult + summed);
+  return summed.empty() ? call.map(Operation::Mul, left, right)
+                        : call.to.contracted(left, right, std::ssize(ofResult), left.rank() - 1);
+}
+
+Results importEinsum(Call& call) {
+  require(call[0].twin.isString(), "it has no equation");
+  std::string equation = call.constant("equation").toStringRef();
+  std::erase(equation, ' ');
+  const size_t comma = equation.find(',');
+  const size_t arrow = equation.find("->");
+  require(call.items(1).size() == 2 && arrow != std::string::npos && !hasLabel(equation, '.'),
+          "it is no plain product of two operands");
+  const std::array labels{equation.substr(0, comma), equation.substr(comma + 1, arrow - comma - 1)};
+  for (const std::string& own : labels) {
+    for (const char label : own)
+      require(std::ranges::count(own, label) == 1, "it takes a diagonal");
+  }
+  return contract(call, call.items(1)[0], labels[0], call.items(1)[1], labels[1],
+                  equation.substr(arrow + 2));
+}
+
+Results importTensordot(Call& call) {
+  std::string ofA;
+  std::string ofB;
+  for (int64_t i = 0; i < rankOf(call[0]) + rankOf(call[1]); ++i)
+    (i < rankOf(call[0]) ? ofA : ofB) += static_cast<char>(i + 1);
+  std::string ofResult = ofA + ofB;
+  require(!call.items(2).empty(), "it sums over nothing");
+  const std::vector<int64_t> inA = call.dimensions("dims_self", rankOf(call[0]));
+  const std::vector<int64_t> inB = call.dimensions("dims_other", rankOf(call[1]));
+  for (size_t i = 0; i < inA.size(); ++i) {
+    std::erase(ofResult, ofA[inA[i]]);
+    std::erase(ofResult, std::exchange(ofB[inB[i]], ofA[inA[i]]));
+  }
+  return contract(call, call[0], ofA, call[1], ofB, ofResult);
+}
+
+Results importAttention(Call& call) {
+  require(call.setting("is_causal") == 0 && call.setting("dropout_p") == 0,
+          "it is causal, or drops out");
+  const View query = factorOf(call, call[0]);
+  // Where an operand is empty, torch broadcasts none.
+  const auto leadingSizes = [&](size_t i) {
+    return call[i].tensor().sizes().slice(0, rankOf(call[i]) - 2);
+  };
+  const bool broadcasts = leadingSizes(0) != leadingSizes(1) || leadingSizes(0) != leadingSizes(2);
+  for (size_t i = 0; broadcasts && i < 3; ++i) {
+    for (const Extent& size : call.view(i).sizes) call.to.sizes.forbidZero(size);
+  }
+  View scores = timesView(call, query, swapLastTwo(call, factorOf(call, call[1])));
+  double scale = call.setting("scale");
+  if (call.given("scale") == nullptr)
+    scale = 1 / std::sqrt(static_cast<double>(
+                    call.to.sizes.fix(call.to.sizes.product(query.sizes.back()))));
+  scores = call.map(Operation::Mul, scores, scale);
+  if (const Tracked* mask = call.given("attn_mask")) {
+    const View hiding = mask->dtype() == c10::kBool
+                            ? call.map(Operation::Where, call.floats(*mask), 0.0, -INFINITY)
+                            : call.floats(*mask);
+    scores = call.map(Operation::Add, scores, hiding);
+  }
+  return timesView(call,
+                   softmaxOf(call, scores, scores.rank() - 1, op::Softmax::Kind::ZerosIfAllHidden),
+                   factorOf(call, call[2]));
+}
+
+const OpRows kProductRows{
+    {{"linear"}, {importLinear, kMultiplies}},
+    {{"matmul", "mm", "bmm", "mv"}, {importMatmul, kMultiplies}},
+    {{"addmm", "baddbmm"}, {importAddProduct, kMultiplies}},
+    {{"conv1d", "_convolution"}, {importConvolution, kMultiplies}},
+    {{"einsum"}, {importEinsum, kMultiplies}},
+    {{"tensordot"}, {importTensordot, kMultiplies}},
+    {{"scaled_dot_product_attention"}, {importAttention, kMultiplies}},
+};
+
+}  // namespace
+}  // namespace recfuse::rows

@@ -1,0 +1,234 @@
+#include "ops/rows/ir/evaluate.h"
+
+#include <ATen/core/functional.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/where.h>
+
+#include <algorithm>
+
+namespace recfuse::rows {
+namespace {
+
+using at::Tensor;
+
+Tensor mapTensors(Operation operation, const std::vector<Tensor>& x) {
+  switch (operation) {
+    case Operation::Add:
+    case Operation::AddInOrder: return x[0].add(x[1]);
+    case Operation::Sub: return x[0].sub(x[1]);
+    case Operation::Mul: return x[0].mul(x[1]);
+    case Operation::Div: return x[0].div(x[1]);
+    case Operation::Remainder: return x[0].remainder(x[1]);
+    case Operation::Max: return x[0].maximum(x[1]);
+    case Operation::FirstMax: return at::where(x[1].gt(x[0]), x[1], x[0]);
+    case Operation::Min: return x[0].minimum(x[1]);
+    case Operation::Less: return x[0].lt(x[1]);
+    case Operation::AtMost: return x[0].le(x[1]);
+    case Operation::Equal: return x[0].eq(x[1]);
+    case Operation::Unequal: return x[0].ne(x[1]);
+    case Operation::Prelu: return at::where(x[0].gt(0), x[0], x[0].mul(x[1]));
+    case Operation::Pow: return x[0].pow(x[1]);
+    case Operation::Where: return at::where(x[0].ne(0), x[1], x[2]);
+    case Operation::MulAdd: return x[2].addcmul(x[0], x[1]);
+    case Operation::Normalize: return x[3].addcmul(x[0].sub(x[1]), x[2]);
+    case Operation::Relu: return x[0].relu();
+    case Operation::Abs: return x[0].abs();
+    case Operation::Sqrt: return x[0].sqrt();
+    case Operation::Exp: return x[0].exp();
+    case Operation::Expm1: return x[0].expm1();
+    case Operation::Log: return x[0].log();
+    case Operation::Log1p: return x[0].log1p();
+    case Operation::Tanh: return x[0].tanh();
+    case Operation::Erf: return x[0].erf();
+    case Operation::Sigmoid: break;
+  }
+  return x[0].sigmoid();
+}
+
+// One position after the other. The axis must not be empty.
+Tensor reduceInOrder(Operation operation, const Tensor& tensor, int64_t axis) {
+  Tensor total = tensor.narrow(axis, 0, 1);
+  for (int64_t i = 1; i < tensor.size(axis); ++i)
+    total = mapTensors(operation, {total, tensor.narrow(axis, i, 1)});
+  return total;
+}
+
+class Evaluator {
+ public:
+  Evaluator(const Program& program, const Binding& binding, SourceValues sources)
+      : program_(program), binding_(binding), sources_(sources) {}
+
+  std::vector<Tensor> run() {
+    for (const Value& value : program_.values) {
+      value_ = &value;
+      in_ = c10::fmap(value.inputs, [&](ValueId id) { return results_[id]; });
+      sizes_ = c10::fmap(value.axes, [&](const Axis& axis) { return binding_.sizeOf(axis); });
+      const Tensor result = std::visit([&](const auto& own) { return make(own); }, value.op);
+      TORCH_INTERNAL_ASSERT(result.sizes() == c10::IntArrayRef(sizes_), "%", results_.size(),
+                            " has another shape than its type, in\n", toText(program_));
+      results_.push_back(result.to(dtypeOf(value.type)));
+    }
+    return c10::fmap(program_.outputs,
+                     [&](const Output& output) { return results_[output.value]; });
+  }
+
+ private:
+  const Tensor& source(int index) const { return *tensorIn(*sources_[index]).rows; }
+
+  Tensor make(const op::Input& own) const { return source(own.source); }
+  static Tensor make(const op::Literal& own) { return own.values; }
+  Tensor make(const op::SizeOf& own) const {
+    return at::full({}, binding_.sizeOf(own.size), c10::kLong);
+  }
+  Tensor make(const op::Positions& /*own*/) const { return at::arange(sizes_[0], c10::kLong); }
+  Tensor make(const op::Transpose& own) const { return in_[0].permute(wide(own.order)); }
+  Tensor make(const op::Reshape& /*own*/) const { return in_[0].reshape(sizes_); }
+  Tensor make(const op::Repeat& /*own*/) const { return in_[0].expand(sizes_); }
+  Tensor make(const op::Slice& own) const {
+    return in_[0]
+        .slice(own.axis, binding_.sizeOf(own.start), std::nullopt, own.stride)
+        .narrow(own.axis, 0, sizes_[own.axis]);
+  }
+  Tensor make(const op::Pick& own) const {
+    return in_[0].index_select(own.axis, at::tensor(own.positions));
+  }
+  Tensor make(const op::Concat& own) const {
+    std::vector<int64_t> sizes = sizes_;
+    sizes[own.axis] = -1;
+    return at::cat(c10::fmap(in_, [&](const Tensor& piece) { return piece.expand(sizes); }),
+                   own.axis);
+  }
+  Tensor make(const op::Cast& /*own*/) const {
+    if (in_[0].is_floating_point() && value_->type != Number::F32)
+      require(in_[0].abs().lt(std::ldexp(1, bitsOf(value_->type) - 1)).all().item<bool>(),
+              kBadCast);
+    return in_[0];
+  }
+  Tensor make(const op::Map& own) const { return mapTensors(own.operation, in_); }
+  Tensor make(const op::Reduce& own) const {
+    const std::vector<int64_t> axes = wide(own.axes);
+    if (own.operation == Operation::Add || in_[0].numel() == 0) return in_[0].sum(axes, true);
+    if (own.operation == Operation::Max) return in_[0].amax(axes, true);
+    if (own.operation == Operation::Min) return in_[0].amin(axes, true);
+    return reduceInOrder(own.operation, in_[0], axes[0]);
+  }
+  Tensor make(const op::Contract& own) const { return in_[0].mul(in_[1]).sum(own.axis, true); }
+  Tensor make(const op::Softmax& own) const {
+    if (own.kind == op::Softmax::Kind::Log) return in_[0].log_softmax(own.axis);
+    Tensor shares = in_[0].softmax(own.axis);
+    if (own.kind == op::Softmax::Kind::Plain) return shares;
+    return shares.masked_fill(in_[0].eq(-INFINITY).all(own.axis, true), 0);
+  }
+  Tensor make(const op::LayerNorm& own) const {
+    const Tensor all = in_[0].to(c10::kDouble);
+    const Tensor centred = all.sub(all.mean(wide(own.axes), true));
+    return centred.div(centred.square().mean(wide(own.axes), true).add(own.epsilon).sqrt());
+  }
+  Tensor make(const op::BatchNorm& own) const { return normalize(in_[0], own.statistics); }
+  Tensor make(const op::Product& own) const {
+    Tensor result = in_[0].matmul(own.matrix.from(source(own.matrix.source)));
+    for (size_t i = 1; i < value_->operands().size(); ++i) result = result.add(in_[i]);
+    if (own.normalization) result = normalize(result, *own.normalization);
+    if (own.relu) result = result.relu();
+    return own.neededIf ? result.masked_fill(maskOfRows().eq(0).eq(*own.neededIf), 0) : result;
+  }
+  Tensor make(const op::Lookup& own) const {
+    return lookUp(own.table, in_[0].flatten()).view(sizes_);
+  }
+  Tensor make(const op::Pad& own) const {
+    Tensor result = at::full(sizes_, own.filler, c10::kFloat);
+    for (int64_t row = 0; row < sizes_[0]; ++row) {
+      const Tensor ids = idsOf(own.table, own.jagged, row).slice(0, 0, sizes_[1]);
+      result[row].narrow(0, 0, ids.numel()).copy_(lookUp(own.table, ids));
+    }
+    return result;
+  }
+  Tensor make(const op::Pool& own) const {
+    const Operation operation = own.pooling != Pooling::Max ? Operation::AddInOrder
+                                : own.keepsNan              ? Operation::Max
+                                                            : Operation::FirstMax;
+    Tensor result = at::full(sizes_, own.ifEmpty, c10::kFloat);
+    for (int64_t row = 0; row < sizes_[0]; ++row) {
+      const Tensor ids = idsOf(own.table, own.jagged, row);
+      Tensor rows = lookUp(own.table, ids);
+      if (own.weights != kNone)
+        rows = rows.mul(source(own.weights)
+                            .narrow(0, binding_.starts[own.jagged][row], ids.numel())
+                            .unsqueeze(1));
+      rows = rows.index_select(0, ids.ne(own.paddingId).nonzero().flatten());
+      if (rows.size(0) == 0) continue;
+      result[row].copy_(reduceInOrder(operation, rows, 0)[0].div(
+          own.pooling == Pooling::Mean ? rows.size(0) : 1));
+    }
+    return result;
+  }
+
+  static std::vector<int64_t> wide(const std::vector<int>& axes) {
+    return {axes.begin(), axes.end()};
+  }
+
+  Tensor normalize(const Tensor& tensor, const Statistics& own) const {
+    Tensor result = tensor.sub(source(own.mean)).div(source(own.variance).add(own.epsilon).sqrt());
+    if (own.weight != kNone) result.mul_(source(own.weight));
+    return own.bias != kNone ? result.add_(source(own.bias)) : result;
+  }
+
+  // With the rank of the value that it masks.
+  Tensor maskOfRows() const {
+    const Axes& axes = program_[value_->inputs.back()].axes;
+    const Tensor mask = in_.back();
+    std::vector<int64_t> sizes(sizes_.size(), 1);
+    std::vector<int64_t> strides(sizes_.size(), 0);
+    for (int64_t i = 0; i < std::ssize(axes); ++i) {
+      if (axes[i].isOne()) continue;
+      const auto at = std::ranges::find(value_->axes, axes[i]) - value_->axes.begin();
+      sizes[at] = mask.size(i);
+      strides[at] = mask.stride(i);
+    }
+    return mask.as_strided(sizes, strides);
+  }
+
+  Tensor idsOf(const Table& table, int jagged, int64_t row) const {
+    const int items = program_.signature.jaggeds[jagged].items;
+    const std::vector<int64_t>& starts = binding_.starts[jagged];
+    return items == table.source ? at::arange(starts[row], starts[row + 1], c10::kLong)
+                                 : source(items).slice(0, starts[row], starts[row + 1]);
+  }
+
+  Tensor lookUp(const Table& table, const Tensor& ids) const {
+    const Tensor& all = source(table.source);
+    require(ids.ge(0).logical_and(ids.lt(all.size(0))).all().item<bool>(), kBadId);
+    const Tensor rows = all.index_select(0, ids);
+    if (!isQuantized(table.type)) return rows.to(c10::kFloat);
+    const int64_t bytes = rows.size(1) - bitsOf(table.type);
+    Tensor levels = rows.slice(1, 0, bytes);
+    if (table.type == Number::Int4)
+      levels = at::stack({levels.bitwise_and(15), levels.bitwise_right_shift(4)}, 2).flatten(1);
+    const Tensor ends = rows.slice(1, bytes)
+                            .clone(c10::MemoryFormat::Contiguous)
+                            .view(table.type == Number::Int8 ? c10::kFloat : c10::kHalf)
+                            .to(c10::kFloat);
+    return ends.slice(1, 1).addcmul(levels.to(c10::kFloat), ends.slice(1, 0, 1));
+  }
+
+  const Program& program_;
+  const Binding& binding_;
+  SourceValues sources_;
+  std::vector<Tensor> results_;
+  // Of the value at hand.
+  const Value* value_ = nullptr;
+  std::vector<Tensor> in_;
+  std::vector<int64_t> sizes_;
+};
+
+}  // namespace
+
+std::vector<Tensor> evaluate(const Program& program, const Binding& binding, SourceValues values) {
+  return Evaluator(program, binding, values).run();
+}
+
+}  // namespace recfuse::rows

@@ -1,0 +1,182 @@
+#include "ops/rows/ir/print.h"
+
+#include <ATen/core/functional.h>
+
+#include <map>
+#include <set>
+
+namespace recfuse::rows {
+namespace {
+
+std::string namesOf(const Axes& axes) {
+  return fmt::format(
+      "[{}]", fmt::join(c10::fmap(axes, [](const Axis& axis) { return nameOf(axis); }), ", "));
+}
+
+std::string idsOf(std::span<const ValueId> ids, const char* between = ", %") {
+  return ids.empty() ? "" : fmt::format("%{}", fmt::join(ids, between));
+}
+
+std::string describe(const Program& program, const Value& value) {
+  const std::string inputs = idsOf(value.inputs);
+  const auto along = [&](const char* name, const auto& axes) {
+    return fmt::format("{} {} along {}", name, inputs, axes);
+  };
+  const auto items = [&](const Table& table, int jagged) {
+    const Jagged& own = program.signature.jaggeds[jagged];
+    return fmt::format("s{}{} by s{}", table.source,
+                       own.items == table.source ? "" : fmt::format("[s{}]", own.items),
+                       own.bounds);
+  };
+  return std::visit(
+      c10::overloaded(
+          [](const op::Input& own) { return fmt::format("s{}", own.source); },
+          [](const op::Literal& own) {
+            return own.values.numel() == 1 ? fmt::format("{:g}", own.values.item<double>())
+                                           : std::string("literal");
+          },
+          [](const op::SizeOf& own) { return nameOf(own.size); },
+          [](const op::Positions&) { return std::string("positions"); },
+          [&](const op::Transpose& own) {
+            return fmt::format("transpose {} {}", inputs, own.order);
+          },
+          [&](const op::Reshape&) { return "reshape " + inputs; },
+          [&](const op::Repeat&) { return "repeat " + inputs; },
+          [&](const op::Slice& own) {
+            return along("slice", own.axis) + " from " + nameOf(own.start) +
+                   (own.stride > 1 ? fmt::format(" by {}", own.stride) : "");
+          },
+          [&](const op::Pick& own) { return along("pick", own.axis); },
+          [&](const op::Concat& own) { return along("concat", own.axis); },
+          [&](const op::Cast&) { return "cast " + inputs; },
+          [&](const op::Map& own) { return fmt::format("{} {}", nameOf(own.operation), inputs); },
+          [&](const op::Reduce& own) { return "reduce " + along(nameOf(own.operation), own.axes); },
+          [&](const op::Contract& own) { return along("contract", own.axis); },
+          [&](const op::Softmax& own) {
+            return along(own.kind == op::Softmax::Kind::Log ? "log_softmax" : "softmax", own.axis);
+          },
+          [&](const op::LayerNorm& own) { return along("layer_norm", own.axes); },
+          [&](const op::BatchNorm&) { return "batch_norm " + inputs; },
+          [&](const op::Product& own) {
+            const std::string addends = idsOf(value.operands().subspan(1), " + %");
+            return fmt::format("product %{}, {}{}{}{}{}", value.inputs[0], nameOf(own.matrix),
+                               addends.empty() ? "" : " + " + addends,
+                               own.normalization ? ", batch_norm" : "", own.relu ? ", relu" : "",
+                               own.neededIf
+                                   ? fmt::format(", only where {}%{}", *own.neededIf ? "" : "not ",
+                                                 value.inputs.back())
+                                   : "");
+          },
+          [&](const op::Lookup& own) {
+            return fmt::format("lookup s{}[{}]", own.table.source, inputs);
+          },
+          [&](const op::Pad& own) { return "pad " + items(own.table, own.jagged); },
+          [&](const op::Pool& own) {
+            return fmt::format("pool {} {}", nameOf(own.pooling), items(own.table, own.jagged));
+          }),
+      value.op);
+}
+
+std::string describe(const Change& change) {
+  switch (change.kind) {
+    case Change::Kind::Everywhere: return "everywhere";
+    case Change::Kind::Length: return fmt::format("within the lengths of %{}", change.value);
+    case Change::Kind::Elements: return fmt::format("with %{}", change.value);
+    default: return fmt::format("at %{}{}", change.value, change.shift > 0 ? " + 1" : "");
+  }
+}
+
+std::string describe(const Signature& signature, const std::set<int>& batches) {
+  const auto name = [&](Axis axis) {
+    axis.isBatch = batches.contains(axis.variable);
+    return nameOf(axis);
+  };
+  std::map<int, std::string> sources;
+  for (const ExpectedTensor& tensor : signature.tensors)
+    sources[tensor.source] = fmt::format("{}[{}]", c10::getDtypeNames(tensor.dtype).first,
+                                         fmt::join(c10::fmap(tensor.sizes, name), ", "));
+  for (const ExpectedNumber& number : signature.numbers)
+    sources[number.source] = "int " + name(number.value);
+  std::string text;
+  for (const auto& [source, kind] : sources) text += fmt::format("s{}: {}\n", source, kind);
+  for (const Formula& formula : signature.formulas) {
+    const auto terms = c10::fmap(formula.terms, [&](const Formula::Term& term) {
+      return term.factor == 1 ? name(term.size)
+                              : fmt::format("{} * {}", term.factor, name(term.size));
+    });
+    const std::string all =
+        terms.empty() ? "0" : fmt::to_string(fmt::join(terms, formula.multiplies ? " * " : " + "));
+    text +=
+        fmt::format("{} = {}\n", name(formula.result),
+                    formula.divisor == 1 ? all : fmt::format("({}) / {}", all, formula.divisor));
+  }
+  return text;
+}
+
+}  // namespace
+
+const char* nameOf(Operation operation) {
+  static constexpr std::array kNames{
+      "add",       "add_in_order", "sub",     "mul",       "div",   "remainder", "max",
+      "first_max", "min",          "less",    "at_most",   "equal", "unequal",   "prelu",
+      "pow",       "where",        "mul_add", "normalize", "relu",  "abs",       "sqrt",
+      "exp",       "expm1",        "log",     "log1p",     "tanh",  "erf",       "sigmoid"};
+  static_assert(kNames.size() == static_cast<size_t>(Operation::Sigmoid) + 1);
+  return kNames[static_cast<size_t>(operation)];
+}
+
+const char* nameOf(Number type) {
+  return std::array{"other", "f32", "f16",  "bf16", "i32", "i64",
+                    "f64",   "u8",  "int8", "int4", "int2"}
+      .at(static_cast<size_t>(type));
+}
+
+const char* nameOf(Pooling pooling) {
+  return std::array{"sum", "mean", "max", "none"}.at(static_cast<size_t>(pooling));
+}
+
+std::string nameOf(const Axis& axis) {
+  if (axis.history != kNone) return fmt::format("t{}", axis.history);
+  if (axis.isFixed()) return std::to_string(axis.width);
+  return fmt::format("{}{}", axis.isBatch ? "batch" : "n", axis.variable);
+}
+
+std::string nameOf(const WeightMatrix& matrix) {
+  std::map<int64_t, int64_t> signs;
+  for (const WeightMatrix::Term& term : matrix.terms) signs[term.from] = term.sign;
+  std::string rows;
+  for (auto at = signs.begin(); at != signs.end();) {
+    const auto [first, sign] = *at;
+    int64_t end = first;
+    for (; at != signs.end() && at->first == end && at->second == sign; ++at) ++end;
+    rows +=
+        fmt::format("{}{}{}:{}", rows.empty() ? "" : ", ", sign < 0 ? "minus " : "", first, end);
+  }
+  return fmt::format("s{}{}", matrix.source, rows.empty() ? "" : "[" + rows + "]");
+}
+
+std::string toText(const Program& program) {
+  std::set<int> batches;
+  std::string values;
+  for (ValueId id = 0; id < program.size(); ++id) {
+    const Value& value = program[id];
+    for (const Axis& axis : value.axes) {
+      if (axis.isBatch) batches.insert(axis.variable);
+    }
+    values += fmt::format("%{}: {}{} = {}\n", id, nameOf(value.type), namesOf(value.axes),
+                          describe(program, value));
+  }
+  std::string text = describe(program.signature, batches);
+  for (const History& history : program.histories) {
+    const auto changes =
+        c10::fmap(history.changes, [](const Change& each) { return describe(each); });
+    text += fmt::format("{}: {} positions, which change {}\n", nameOf(history.size),
+                        nameOf(Axis{history.size.width, history.size.variable}),
+                        changes.empty() ? "nowhere" : fmt::to_string(fmt::join(changes, " and ")));
+  }
+  return fmt::format(
+      "{}{}return {}\n", text, values,
+      idsOf(c10::fmap(program.outputs, [](const Output& each) { return each.value; })));
+}
+
+}  // namespace recfuse::rows

@@ -1,0 +1,254 @@
+// The IR: a list of typed values, each made by one op from values before it.
+//
+// The inputs of an op have its rank unless it says otherwise, and an axis of width 1 among them is
+// repeated as far as the result needs. Nothing here knows a processor, or a size of the request.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "ops/rows/ir/operation.h"
+#include "ops/rows/ir/signature.h"
+
+namespace recfuse::rows {
+
+using ValueId = int;
+
+struct Table {
+  int source = kNone;
+  // A quantized row ends with its scale and its bias, as in torch.ao.
+  Number type = Number::F32;
+};
+
+struct WeightMatrix {
+  // Row `row` takes row `from` of the weights, with this sign.
+  struct Term {
+    int64_t row;
+    int64_t from;
+    int64_t sign;
+  };
+  int source = kNone;
+  bool transposed = false;  // the weights have a row for each output
+  std::vector<Term> terms;  // empty for the weights as they are
+
+  // With a row for each input, and without the terms.
+  at::Tensor given(const at::Tensor& weights) const;
+  at::Tensor from(const at::Tensor& weights) const;
+};
+
+// The sources of a batch norm. It may lack the first two.
+struct Statistics {
+  int weight = kNone;
+  int bias = kNone;
+  int mean = kNone;
+  int variance = kNone;
+  double epsilon = 0;
+};
+
+namespace op {
+
+struct Input {
+  int source;
+};
+struct Literal {
+  at::Tensor values;
+};
+struct SizeOf {
+  Axis size;
+};
+// 0, 1, 2 and so on, along its one axis.
+struct Positions {};
+
+struct Transpose {
+  std::vector<int> order;
+};
+// Adds or drops axes of width 1, and splits or merges fixed ones.
+struct Reshape {};
+struct Repeat {};
+struct Slice {
+  int axis;
+  Axis start;
+  int64_t stride = 1;
+};
+struct Pick {
+  int axis;
+  std::vector<int64_t> positions;
+};
+struct Concat {
+  int axis;
+};
+
+struct Cast {};
+struct Map {
+  Operation operation;
+};
+struct Reduce {
+  Operation operation;
+  std::vector<int> axes;
+};
+// The sum of the products of two values.
+struct Contract {
+  int axis;
+};
+struct Softmax {
+  enum class Kind : uint8_t { Plain, Log, ZerosIfAllHidden };
+  int axis;
+  Kind kind = Kind::Plain;
+};
+// Without its weight and bias.
+struct LayerNorm {
+  std::vector<int> axes;
+  double epsilon;
+};
+// Along the last axis.
+struct BatchNorm {
+  Statistics statistics;
+};
+// The last axis of the first input times weights, plus the other inputs.
+struct Product {
+  WeightMatrix matrix;
+  std::optional<Statistics> normalization;
+  bool relu = false;
+  // If given, the last input is a mask with one element for each row, and the rows where it is not
+  // this become zeros.
+  std::optional<bool> neededIf;
+};
+
+// It adds the axis of the table's columns.
+struct Lookup {
+  Table table;
+};
+// [rows, positions, columns] of a jagged tensor. If its items are the table, they are its rows.
+struct Pad {
+  Table table;
+  int jagged;
+  float filler;
+};
+// [rows, columns].
+struct Pool {
+  Table table;
+  int jagged;
+  Pooling pooling = Pooling::Sum;
+  int weights = kNone;
+  int64_t paddingId = -1;
+  float ifEmpty = 0;
+  bool keepsNan = false;
+};
+
+}  // namespace op
+
+using Op = std::variant<op::Input, op::Literal, op::SizeOf, op::Positions, op::Transpose,
+                        op::Reshape, op::Repeat, op::Slice, op::Pick, op::Concat, op::Cast, op::Map,
+                        op::Reduce, op::Contract, op::Softmax, op::LayerNorm, op::BatchNorm,
+                        op::Product, op::Lookup, op::Pad, op::Pool>;
+
+struct Value {
+  Op op;
+  std::vector<ValueId> inputs;
+  // Ops compute in F32 and I64. A bool is 0 or 1 in any type.
+  Number type = Number::F32;
+  Axes axes;
+
+  template <class Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(&op);
+  }
+  template <class... Kinds>
+  bool is() const {
+    return (std::holds_alternative<Kinds>(op) || ...);
+  }
+  int rank() const { return static_cast<int>(axes.size()); }
+  // It raises for a bad id, whether or not its rows are needed.
+  bool readsTable() const { return is<op::Lookup, op::Pad, op::Pool>(); }
+  // Those of a product, without its mask.
+  std::span<const ValueId> operands() const;
+};
+
+// Where a position of a history may differ from the one before it.
+struct Change {
+  enum class Kind : uint8_t {
+    Everywhere,
+    Length,     // up to the length of the rows that `value` pads
+    Elements,   // where the elements of `value` do
+    Threshold,  // at the position `value` + `shift`
+  };
+  Kind kind = Kind::Everywhere;
+  ValueId value = kNone;
+  int64_t shift = 0;
+
+  bool operator==(const Change&) const = default;
+};
+
+// An axis whose equal positions at either end are computed once.
+struct History {
+  Axis size;
+  std::vector<Change> changes;
+};
+
+struct Output {
+  // Its axes are in the order of the result's memory.
+  ValueId value = kNone;
+  c10::ScalarType dtype = c10::kFloat;
+  // For each dimension of the result, the axes that make it up.
+  struct Dimension {
+    int first;
+    int count;
+  };
+  std::vector<Dimension> dimensions;
+};
+
+struct Program {
+  Signature signature;
+  std::vector<Value> values;
+  std::vector<History> histories;
+  std::vector<Output> outputs;
+
+  const Value& operator[](ValueId id) const { return values[id]; }
+  ValueId size() const { return static_cast<ValueId>(values.size()); }
+  ValueId add(Value value);
+
+  // These add nothing that would change nothing.
+  ValueId reshape(ValueId input, Axes axes);
+  ValueId repeat(ValueId input, Axes axes);
+  ValueId transpose(ValueId input, std::vector<int> order);
+  ValueId cast(ValueId input, Number type);
+  ValueId slice(ValueId input, op::Slice slice, Axis length);
+  ValueId pick(ValueId input, op::Pick pick);
+  // For pieces of fixed widths, if `length` is not given.
+  ValueId concat(std::vector<ValueId> pieces, int axis, std::optional<Axis> length = std::nullopt);
+  ValueId map(Operation operation, std::vector<ValueId> operands);
+
+  // The axes that the values are repeated to.
+  Axes commonAxes(std::span<const ValueId> ids) const;
+};
+
+// How an op reads one axis of one of its inputs.
+struct AxisUse {
+  enum class Kind : uint8_t {
+    Each,        // each position by itself, for the same position of the result
+    Sums,        // all positions alike
+    Rearranges,  // it picks, joins or regroups them, or each has a weight of its own
+  };
+  Kind kind = Kind::Each;
+  // The axis of the result, if there is one.
+  int result = kNone;
+};
+std::vector<AxisUse> usesOf(const Program& program, const Value& value, size_t input);
+
+// Adjacent axes of a reshape's input, and those of its result that have the same elements. Neither
+// starts or ends with an axis of width 1.
+struct Regrouping {
+  int from;
+  int fromEnd;
+  int to;
+  int toEnd;
+};
+std::vector<Regrouping> regroupingsOf(const Axes& from, const Axes& to);
+
+c10::ScalarType dtypeOf(Number type);
+
+// Raises c10::Error, which means a fault in the importer or in a pass.
+void verify(const Program& program);
+std::string toText(const Program& program);
+
+}  // namespace recfuse::rows

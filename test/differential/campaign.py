@@ -20,12 +20,14 @@ import recfuse
 from differential import rankers
 from differential.host import compile_program, draw_updates, make_request, odd_requests, source_of
 from differential.programs import Program
+from differential.ranker_requests import draw_requests, draw_samples
+from differential.rounding import assert_rounds_alike
 from recfuse._models import take
 from recfuse._rewrite import _rewrite
 from support.answers import assert_equal, assert_same_outcome, run
+from support.steps import fallbacks_counted
 
 BATCH = 100
-RANKER_TOLERANCES = {"rtol": 1e-3, "atol": 1e-3}
 # enable_out_variant, optimize_memory, manage_output_tensors
 PLANNERS = [(False, False, False), (True, False, False), (True, True, False), (True, True, True)]
 
@@ -107,6 +109,13 @@ def compare_writes(original, module, requests):
         assert not differences, differences
 
 
+def passes_in(report):
+    assert not [each for each in report["remarks"] if "internal error" in each["message"]]
+    return {each["pass"] for each in report["remarks"] if each["applied"]}
+
+
+# Odd requests may leave the steps, but never for an internal error.
+@fallbacks_counted()
 def check(body, seed):
     """Returns the passes that fired, and how many requests raised. Asserts the same answers."""
     rng = random.Random(seed)
@@ -162,18 +171,23 @@ def check(body, seed):
                 raise
             with torch.jit.optimized_execution(False):
                 compare(make_engine, wanted, optimizes=False)
-    fired = {remark["pass"] for remark in report["remarks"] if remark["applied"]}
-    return fired, sum(map(bool, errors_in(expected))), len(requests)
+    return passes_in(report), sum(map(bool, errors_in(expected))), len(requests)
+
+
+def shapes_in(arguments):
+    names = ("past", "views", "values", "user_values")
+    return ", ".join(f"{name} {list(arguments[0][name].shape)}" for name in names)
 
 
 def check_ranker(seed):
     """As check(), for a ranker. Unless the rewrite is exact, it may round in another way."""
-    rng = random.Random(seed)
+    # Not the ranker's own stream, or its first choices would decide the requests too.
+    rng = random.Random(f"requests {seed}")
     torch.manual_seed(seed)
-    original = rankers.Ranker(seed).compile()
-    requests = [rankers.make_request(batch) for batch in (2, 1, rng.choice([23, 61, 130]))]
-    requests += rankers.odd_requests(rng)
-    samples = [rankers.make_request(size, shortest=1) for size in rng.choice([(3,), (1, 6), (1,)])]
+    ranker = rankers.Ranker(seed)
+    original = ranker.compile()
+    requests = draw_requests(rng, ranker)
+    samples = draw_samples(rng, ranker)
     exact = rng.random() < 0.25
     skip = rng.choice([(), (), (), (), ["compute_once"], ["skip_padding"], ["fuse_rows"]])
     module, report = _rewrite(take(original, samples), False, (), skip, exact=exact)
@@ -182,14 +196,22 @@ def check_ranker(seed):
     changed = rng.choice(list(original.state_dict()))
     raised = 0
     for request in requests:
-        expected, *outcomes = (run(engine, request) for engine in engines)
+        with fallbacks_counted() as reasons:
+            expected, *outcomes = (run(engine, request.arguments) for engine in engines)
         raised += expected.error is not None
         for outcome in outcomes:
-            assert_same_outcome(outcome, expected, **({} if exact else RANKER_TOLERANCES))
+            if exact:
+                assert_same_outcome(outcome, expected)
+            else:
+                assert_rounds_alike(outcome, expected, original, request.arguments)
+        assert all(map(ranker.may_leave_for, reasons)) or expected.error or request.excuse, (
+            f"{shapes_in(request.arguments)} left the steps: {dict(reasons)}\n"
+            f"samples: {[shapes_in(each) for each in samples]}, exact: {exact}, skip: {skip}"
+        )
         if request is requests[1]:
             for each in (original, module):
                 getattr(each, changed).mul_(1.25)
-    return {each["pass"] for each in report["remarks"] if each["applied"]}, raised, len(requests)
+    return passes_in(report), raised, len(requests)
 
 
 def is_ranker(seed):

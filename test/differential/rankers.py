@@ -7,11 +7,12 @@ from typing import Dict, List  # noqa: F401, UP035 - the programs' annotations
 import torch
 from torch import nn
 
+from differential.ranker_requests import ROWS, Sizes
 from support.rewriting import without_methods
 
-ROWS, FIELDS, STEPS, DENSE = 20, 5, 9, 11
 WIDTHS = (1, 2, 3, 7, 8, 16, 17, 33, 70)
 FBGEMM = "torch.ops.fbgemm"
+ATTEND = "torch.nn.functional.scaled_dot_product_attention"
 
 
 class Ranker:
@@ -21,7 +22,9 @@ class Ranker:
         self.rng = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
         self.lines, self.weights = ["out: List[Tensor] = []"], {}
-        self.matrices = [('r["x"]', DENSE)]
+        self.sizes, self.fixes_steps = Sizes.draw(self.rng), self.chance(0.25)
+        self.widths, self.mixes_rows = [self.sizes.dense], False
+        self.matrices = [('r["x"]', self.sizes.dense)]
         makers = [self.fields, self.bags, self.history, self.history, self.user, self.interact]
         for _ in range(self.rng.randint(1, 3)):
             self.matrices.append(self.pick(*makers)())
@@ -29,6 +32,13 @@ class Ranker:
             if self.chance(0.25):
                 self.near_miss()
         self.lines.append(f"return out + [{self.matrices[-1][0]}]")
+
+    def may_leave_for(self, reason):
+        """A sample of one or two rows can hide that a call mixes rows. Bags of a fixed length reach
+        across the rows of a history that has another."""
+        return (self.mixes_rows and reason.endswith("it mixes the rows of the batch")) or (
+            self.fixes_steps and reason.startswith("in aten::embedding_bag, it moves elements")
+        )
 
     @property
     def source(self):
@@ -48,6 +58,15 @@ class Ranker:
 
     def chance(self, probability):
         return self.rng.random() < probability
+
+    def width(self, *choices):
+        common = self.sizes.common
+        self.widths.append(common if common and self.chance(0.7) else self.pick(*choices))
+        return self.widths[-1]
+
+    def steps_of(self, history):
+        """The padded length, as the program spells it."""
+        return str(self.sizes.steps) if self.fixes_steps else f"{history}.size(1)"
 
     def let(self, expression, is_tensor=True):
         name = f"x{len(self.lines)}"
@@ -75,7 +94,7 @@ class Ranker:
     # Dense steps, along the last dimension of any rank.
 
     def linear(self, x, width, outputs=None):
-        outputs = outputs or self.pick(*WIDTHS, 150)
+        outputs = outputs or self.width(*WIDTHS, 150)
         scale, bias = width**-0.5, self.weight(outputs)
         if self.chance(0.2):
             return self.let(f"{x} @ {self.weight(width, outputs, scale=scale)} + {bias}"), outputs
@@ -128,12 +147,16 @@ class Ranker:
 
     def stacked_fields(self, width):
         if self.chance(0.3):
-            ids = self.pick('r["ids"]', 'r["floats"].long()', 'r["ids"] % 7 + torch.arange(5)')
-            return self.look_up(ids, width), FIELDS
+            shifted = f'r["ids"] % 5 + torch.arange({self.sizes.fields})'
+            ids = self.pick('r["ids"]', 'r["floats"].long()', shifted)
+            return self.look_up(ids, width), self.sizes.fields
         spellings = ['r["ids"][:, {0}]', 'r["floats"][:, {0}].long()', 'r["ids"].unbind(1)[{0}]']
         spellings += ['r["floats"][:, {0}:{0} + 1].int().squeeze(1)', 'r["id"].long()']
-        count = self.pick(2, 3, 9)
-        rows = [self.look_up(self.pick(*spellings).format(i % FIELDS), width) for i in range(count)]
+        count = self.sizes.common or self.pick(2, 3, 9)
+        rows = [
+            self.look_up(self.pick(*spellings).format(i % self.sizes.fields), width)
+            for i in range(count)
+        ]
         if self.chance(0.5):
             return self.let(f"torch.stack([{', '.join(rows)}], 1)"), count
         return self.let(
@@ -141,7 +164,7 @@ class Ranker:
         ), count
 
     def fields(self):
-        width = self.pick(*WIDTHS)
+        width = self.width(*WIDTHS)
         x, count = self.stacked_fields(width)
         return self.pick(
             (f"{x}.flatten(1)", count * width),
@@ -152,12 +175,12 @@ class Ranker:
         )
 
     def interact(self):
-        width = self.pick(3, 8, 16, 17)
+        width = self.width(3, 8, 16, 17)
         x, count = self.stacked_fields(width)
         pairs = [self.rng.choices(range(count), k=4) for _ in range(2)]
         left, right = (f"torch.tensor({each})" for each in pairs)
         dots = self.let(f"torch.bmm({x}, {x}.transpose(1, 2)) / {width}")
-        gate = self.linear('r["x"]', DENSE, count)[0]
+        gate = self.linear('r["x"]', self.sizes.dense, count)[0]
         return self.pick(
             (f"{dots}[:, {left}, {right}]", 4),
             (f"({x}[:, {left}] * {x}[:, {right}]).sum(2)", 4),
@@ -167,7 +190,7 @@ class Ranker:
         )
 
     def bags(self):
-        width, mode = self.pick(*WIDTHS), self.pick(0, 1, 2)
+        width, mode = self.width(*WIDTHS), self.pick(0, 1, 2)
         if self.chance(0.4):
             rows, kind = self.look_up('r["values"]', width), self.pick("sum", "sum", "max")
             return (
@@ -175,9 +198,10 @@ class Ranker:
                 width,
             )
         offsets = f'{FBGEMM}.asynchronous_exclusive_cumsum(r["lengths"])'
+        steps = self.steps_of('r["past"]')
         bags = self.pick(
             f'r["values"], {offsets}',
-            f'r["past"].reshape(-1), torch.arange(0, r["past"].numel(), {STEPS})',
+            f'r["past"].reshape(-1), torch.arange(0, r["past"].numel(), {steps})',
         )
         call = f"{self.weight(ROWS, width)}, {bags}, False, {mode}, False, None, False"
         return f"torch.embedding_bag({call}, {self.pick(None, 0)})[0]", width
@@ -195,7 +219,10 @@ class Ranker:
         )
 
     def user(self):
-        x, width = self.pick(('r["user"]', DENSE), (self.look_up('r["user_id"]', 16), 16))
+        width = self.width(16)
+        x, width = self.pick(
+            ('r["user"]', self.sizes.dense), (self.look_up('r["user_id"]', width), width)
+        )
         x = self.repeat(x)
         if self.chance(0.15):
             x = self.let(f"{x}.contiguous()")
@@ -208,7 +235,7 @@ class Ranker:
         if owner and self.chance(0.5):
             owner, values, lengths = "", f"{values}.tile([n])", self.let(f"{lengths}.tile([n])")
         steps = self.let(
-            self.pick(f"int({lengths}.max().item())", str(STEPS), "4"), is_tensor=False
+            self.pick(f"int({lengths}.max().item())", str(self.sizes.steps), "4"), is_tensor=False
         )
         offsets = f"{FBGEMM}.asynchronous_complete_cumsum({lengths})"
         rows, padding = self.look_up(values, width), self.pick(0.0, 0.0, 0.5)
@@ -229,16 +256,58 @@ class Ranker:
 
     def padded_clicks(self, width):
         ids = self.pick('r["past"]', 'r["past"].flip(1)', 'r["junk"]')
-        mask = self.pick(f"({ids} != 0)", self.within(STEPS, 'r["lengths"]'))
+        mask = self.pick(f"({ids} != 0)", self.within(self.steps_of(ids), 'r["lengths"]'))
         clicks = self.look_up(ids, width)
         if self.chance(0.15):
-            clicks = self.let(f"{clicks} + {self.weight(STEPS, width)}")
+            positions = f"{self.weight(70, width)}[:{self.steps_of(ids)}]"
+            clicks = self.let(f"{clicks} + {positions}")
         return clicks, mask
 
+    def float_clicks(self, width):
+        mask = self.within(self.steps_of('r["events"]'), 'r["lengths"]')
+        if width == self.sizes.dense:
+            return 'r["events"]', mask
+        return self.linear('r["events"]', self.sizes.dense, width)[0], mask
+
+    def views(self, width):
+        """A second history, whose length is its own."""
+        return self.look_up('r["views"]', width), '(r["views"] != 0)'
+
+    def reshaped_clicks(self, clicks, mask, width):
+        """Slices and joins along the history."""
+        if self.chance(0.5):
+            part = self.pick("1:", ":-1", ":3", "-2:", "::2")
+            return self.let(f"{clicks}[:, {part}]"), f"{mask}[:, {part}]"
+        if self.chance(0.5):
+            more, shown = self.views(width)
+        else:
+            more = self.linear('r["x"]', self.sizes.dense, width)[0] + ".unsqueeze(1)"
+            shown = '(r["id"] >= 0).unsqueeze(1)'
+        return self.let(f"torch.cat([{clicks}, {more}], 1)"), f"torch.cat([{mask}, {shown}], 1)"
+
+    def attended_clicks(self, clicks, mask, width):
+        """Each click attends to its own history, or to the other."""
+        keys, shown = self.views(width) if self.chance(0.3) else (clicks, mask)
+        queries, shown = self.linear(clicks, width, width)[0], f"{shown}.unsqueeze(1)"
+        scores = f"({queries} @ {keys}.transpose(1, 2) / {width})"
+        return self.let(
+            self.pick(
+                f"{scores}.masked_fill(~{shown}, -1e9).softmax(-1) @ {keys}",
+                f"{scores}.softmax(2) @ {keys} + {clicks}",
+                f"{ATTEND}({queries}, {keys}, {keys}, {self.pick(shown, None)})",
+                f"{ATTEND}({queries}, {keys}, {keys}, is_causal=True)",
+            )
+        )
+
     def history(self):
-        width = self.pick(3, 8, 16, 17)
-        clicks, mask = self.pick(self.jagged_clicks, self.padded_clicks)(width)
+        width = self.width(3, 8, 16, 17)
+        kinds = [self.jagged_clicks, self.padded_clicks] * 2 + [self.float_clicks, self.views]
+        clicks, mask = self.pick(*kinds)(width)
+        if self.chance(0.15):
+            clicks, mask = self.reshaped_clicks(clicks, mask, width)
         mask = self.let(mask)
+        if self.chance(0.15):
+            clicks = self.attended_clicks(clicks, mask, width)
         if self.chance(0.3):
             weights = self.let(f"{mask}.float()")
             return self.pick(
@@ -246,7 +315,10 @@ class Ranker:
                 f"({clicks} * {weights}.unsqueeze(2)).mean(1)",
                 f"torch.bmm({weights}.unsqueeze(1), {clicks}).squeeze(1) / ({mask}.sum(1, True) + 1)",
             ), width
-        item = self.linear('r["x"]', DENSE, width)[0]
+        item = self.linear('r["x"]', self.sizes.dense, width)[0]
+        if self.chance(0.15):
+            shown = self.pick(f"{mask}.unsqueeze(1)", None)
+            return f"{ATTEND}({item}.unsqueeze(1), {clicks}, {clicks}, {shown}).squeeze(1)", width
         item = self.let(f"{item}.unsqueeze(1).expand(-1, {clicks}.size(1), -1)")
         parts = [item, clicks, f"{item} - {clicks}", f"{clicks} - {item}", f"{item} * {clicks}"]
         parts = self.rng.sample(parts, self.rng.randint(2, 5))
@@ -266,13 +338,14 @@ class Ranker:
         ), width
 
     def near_miss(self):
-        """A step that mixes rows, or a write that something can see."""
+        """A call that mixes rows, or a write that something can see."""
         x, width = self.matrices[-1]
         if self.chance(0.3):
             view = self.let(f"{x}[:, :1]")
             self.lines.append(self.pick(f"{view}.neg_()", f"{x}.relu_()", 'r["x"].neg_()'))
             self.lines.append(f"out.append({view} + 1)")
             return
+        self.mixes_rows = True
         mixed = self.pick(
             f"{x} - {x}.mean(0)",
             f"{x}.softmax(0)",
@@ -285,59 +358,3 @@ class Ranker:
             f"({x}.t() * 2).view(-1, {width})",
         )
         self.matrices.append(self.layers(self.let(mixed), width))
-
-
-def make_request(batch, ints=torch.int64, shortest=0, longest=STEPS + 2):
-    lengths = torch.randint(shortest, longest + 1, (batch,))
-    own = torch.randint(max(shortest, 1), max(longest, 1) + 1, (1,))
-    integers = {
-        "id": torch.randint(ROWS, (batch,)),
-        "ids": torch.randint(ROWS, (batch, FIELDS)),
-        "lengths": lengths,
-        "values": torch.randint(ROWS, (int(lengths.sum()),)),
-        "past": torch.randint(1, ROWS, (batch, STEPS)) * (torch.arange(STEPS) < lengths[:, None]),
-        "junk": torch.randint(3, (batch, STEPS)),
-        "user_id": torch.randint(ROWS, (1,)),
-        "user_lengths": own,
-        "user_values": torch.randint(ROWS, (int(own),)),
-    }
-    floats = {"x": torch.randn(batch, DENSE), "user": torch.randn(1, DENSE)}
-    floats["floats"] = torch.rand(batch, FIELDS) * (ROWS + 0.5) - 0.9
-    return {name: each.to(ints) for name, each in integers.items()} | floats, batch
-
-
-def with_change(name, change, batch=5):
-    request, count = make_request(batch, shortest=1)
-    return request | {name: change(request[name])}, count
-
-
-def spoil(value):
-    """Changes one element, which in a long history lies past the padded size."""
-
-    def change(tensor):
-        tensor.view(-1)[-1] = value
-        return tensor
-
-    return change
-
-
-def odd_requests(rng):
-    ids = rng.choice(["id", "ids", "floats", "values", "past", "user_id", "user_values"])
-    makers = [
-        lambda: make_request(0),
-        lambda: make_request(3, torch.int32),
-        lambda: make_request(4, longest=0),
-        lambda: make_request(4, longest=1),
-        lambda: make_request(3, shortest=STEPS, longest=STEPS),
-        lambda: make_request(3, shortest=0, longest=300),
-        lambda: with_change(ids, spoil(ROWS)),
-        lambda: with_change(ids, spoil(-1)),
-        lambda: with_change(rng.choice(["x", "user", "floats"]), spoil(float("nan"))),
-        lambda: with_change(rng.choice(["x", "ids", "past"]), lambda x: x.t().contiguous().t()),
-        lambda: with_change(rng.choice(["x", "id", "ids", "past"]), lambda x: x[:1]),
-        lambda: with_change(rng.choice(["x", "id", "ids", "past"]), lambda x: x[:3]),
-        lambda: with_change("user", lambda x: x.repeat(5, 1)),
-        lambda: with_change("x", torch.Tensor.double),
-        lambda: (make_request(4)[0], 3),
-    ]
-    return [make() for make in rng.sample(makers, 7)]

@@ -40,6 +40,7 @@ PROGRAMS = {
   offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"])
   clicks = torch.ops.fbgemm.jagged_to_padded_dense(torch.embedding(self.table, ids), [offsets], [int(r["lengths"].max())])
   return [torch.nn.functional.linear(clicks * r["x"][:, torch.tensor([3, 1])].unsqueeze(1), self.table).relu_().sum(1)]""",
+    "row_program-exact": 'return [torch.embedding(self.table, r["x"].long() % 3).flatten(1) * (r["x"] > 2).sum(1, True)]',
     "element_counts": """ids = torch.cat([r["ids"], r["ids"]])
   offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"] * 2).long()
   _, later = ids.split([r["ids"].numel(), r["ids"].numel()])
@@ -60,6 +61,12 @@ class Model(nn.Module):
         self.counter = torch.classes.fbgemm.AtomicCounter()
 
 
+def original(name):
+    model = torch.jit._recursive.create_script_module(Model(), lambda _: [], share_types=False)
+    model.define(f"def forward(self, r: Dict[str, Tensor]):\n  {PROGRAMS[name]}\n")
+    return model
+
+
 def main(folder, names):
     torch.ops.load_library(str(recfuse.fb_library_path()))
     request = {
@@ -72,9 +79,9 @@ def main(folder, names):
     folder.mkdir()
     answers = {}
     for name in names:
-        model = torch.jit._recursive.create_script_module(Model(), lambda _: [], share_types=False)
-        model.define(f"def forward(self, r: Dict[str, Tensor]):\n  {PROGRAMS[name]}\n")
-        recfuse.optimize(model, [(request,)]).save(folder / f"{name}.pt")
+        model = original(name)
+        fast = recfuse.optimize(model, [(request,)], exact=name.endswith("-exact"))
+        fast.save(folder / f"{name}.pt")
         answers[name] = model(request)
     torch.save({"request": request, "answers": answers}, folder / "expected.pt")
 

@@ -1,3 +1,5 @@
+import os
+
 import fbgemm_gpu  # noqa: F401
 import pytest
 import torch
@@ -9,6 +11,8 @@ from tools.models.workloads import WORKLOADS, write
 pytest.register_assert_rewrite("support")
 torch.ops.load_library(str(recfuse.fb_library_path()))
 torch.set_num_threads(1)
+# The profiler would log each start and stop, and bury the report of a failure.
+os.environ["KINETO_LOG_LEVEL"] = "6"
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 import argparse
 import logging
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,7 @@ from tools.bench.overheads import overheads
 from tools.bench.public import more_public, public
 from tools.bench.quantized import quantized
 from tools.bench.regroup import regroup, training
+from tools.bench.released import released
 from tools.bench.rewriting import rewriting
 from tools.bench.routes import exported, python_calls
 from tools.bench.settings import Settings
@@ -42,13 +44,23 @@ OF_OPS = {
     for each in (dense, fields, regroup, training, small_ops, lookups, quantized)
 }
 USUAL = {**OF_MODELS, **OF_OPS}
-SECTIONS = {**USUAL, "rewriting": rewriting}
+QUICK = {**USUAL, "rewriting": rewriting}
+SECTIONS = {**QUICK, "released": released}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("tools/run bench")
     parser.add_argument(
-        "--only", nargs="+", choices=SECTIONS, help="rewriting takes 10 GB, and runs only if named"
+        "--only",
+        nargs="+",
+        choices=SECTIONS,
+        help="rewriting, which takes 10 GB, and released run only if named",
+    )
+    parser.add_argument(
+        "--against",
+        type=Path,
+        metavar="PATH",
+        help="for released: another checkout, with its own build/",
     )
     parser.add_argument(
         "--models",
@@ -63,14 +75,18 @@ def main() -> None:
         "--quick", action="store_true", help="one small case of each section, and no AOTInductor"
     )
     options = parser.parse_args()
+    if ("released" in (options.only or ())) != (options.against is not None):
+        parser.error("--only released and --against go together")
+    if options.against and not (options.against / "build" / "lib" / "librecfuse.so").exists():
+        parser.error(f"{options.against} has no build. Run tools/run build there.")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     print(machine.description())
-    by_default = OF_MODELS if options.models else SECTIONS if options.quick else USUAL
+    by_default = OF_MODELS if options.models else QUICK if options.quick else USUAL
     for name in options.only or by_default:
-        SECTIONS[name](Settings(options.seconds, options.quick, options.models))
+        SECTIONS[name](Settings(options.seconds, options.quick, options.models, options.against))
 
 
 main()

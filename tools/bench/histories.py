@@ -1,15 +1,17 @@
-"""What computing a user once and skipping padding gain, and how `din` scales with its clicks."""
+"""What computing a user once and skipping padding gain, and how a DIN takes its histories' lengths."""
 
+import statistics
 from functools import partial
 
 import torch
 
 import recfuse
-from tools.bench.lineup import Lineup, print_failures
+from tools.bench.lineup import TOLERANCE, Lineup, print_failures
 from tools.bench.models import request
 from tools.bench.settings import BATCHES, Settings
-from tools.bench.timing import heading, micros, race, ratio, row
+from tools.bench.timing import WARM_UP_CALLS, heading, micros, race, ratio, row
 from tools.bench.torchscript import in_cpp
+from tools.models.padded_din import PaddedDin
 from tools.models.rankers import CLICKS, RANKERS
 from tools.models.workloads import ROWS, Arguments
 
@@ -52,6 +54,27 @@ def scaling(lineup: Lineup, seconds: float) -> None:
     row(*(f"{each.allocations(*arguments)[1] / 1e6:.1f}" for each in predictors))
 
 
+@torch.no_grad()
+def new_lengths(count: int) -> None:
+    """Each request is timed once at the first sight of its padded length, and once in a second pass."""
+    torch.manual_seed(0)
+    model = PaddedDin().eval()
+    samples = [model.request(8, 20), model.request(4, 50)]
+    predictor = recfuse.Predictor(torch.jit.script(model), samples)
+    # Packs the weights, at a length that does not come again.
+    predictor.time(*model.request(8, count + 1), calls=WARM_UP_CALLS)
+    requests = [model.request(8, steps + 1) for steps in torch.randperm(count).tolist()]
+    first, again = (
+        statistics.quantiles([predictor.time(*each, calls=1)[0] for each in requests], n=100)[-1]
+        for _ in range(2)
+    )
+    for each in requests:
+        torch.testing.assert_close(predictor(*each), model(*each), rtol=TOLERANCE, atol=TOLERANCE)
+    columns = ("p99 at first sight µs", "p99 when seen before µs", "ratio")
+    heading(f"A padded DIN at batch 8, with {count:,} lengths in random order", *columns)
+    row(micros(first), micros(again), ratio(first, again))
+
+
 def histories(settings: Settings) -> None:
     names = settings.choose(["din", "din_tiled_ids", "din_one_user"], ["din_one_user"])
     if not names:
@@ -61,4 +84,6 @@ def histories(settings: Settings) -> None:
     lineups = [against_itself(name, settings.seconds) for name in names]
     if names[0] == "din":
         scaling(lineups[0], settings.seconds)
+    if names[0] == "din" or settings.quick:
+        new_lengths(100 if settings.quick else 1000)
     print_failures(lineups)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 BATCHES = (1, 32, 512)
 
@@ -11,6 +12,8 @@ class Settings:
     seconds: float
     quick: bool
     models: Sequence[str]
+    # Another checkout, with its own build/.
+    against: Path | None = None
 
     def choose(self, names: Iterable[str], when_quick: Sequence[str]) -> list[str]:
         """Which of a section's models to run."""

@@ -193,11 +193,14 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
   Version version;
   const auto fuse = [&](const std::shared_ptr<Graph>& graph, Facts& facts, Remarks& remarks) {
     const bool lints = sizeOf(*graph) <= kMaxLintedNodes;
-    const PassSettings settings{
-        samples,           facts.assumptions().enabled() ? device : DeviceRule::Any,
-        runs(kFuseRows),   runs(kFuseRows) && runs(kFuseLookups),
-        runs(kFuseDense),  runs(kComputeOnce),
-        runs(kSkipPadding)};
+    const PassSettings settings{samples,
+                                facts.assumptions().enabled() ? device : DeviceRule::Any,
+                                runs(kFuseRows),
+                                runs(kFuseRows) && runs(kFuseLookups),
+                                runs(kFuseDense),
+                                runs(kComputeOnce),
+                                runs(kSkipPadding),
+                                options_.exact};
     for (const Pass& pass : kPasses) {
       const bool isWanted = pass.name == kFuseRows ? settings.makesRowPrograms() : runs(pass.name);
       if (!isWanted || (pass.emitsOurOps && options_.stockOps)) continue;

@@ -142,4 +142,7 @@ TORCH_LIBRARY_FRAGMENT(recfuse, library) {
   library.def("row_cache(Tensor[] weights) -> Tensor", makeRowCache);
 }
 
+// For the test that runs each of them.
+TORCH_LIBRARY_FRAGMENT(recfuse_tools, library) { library.def("row_ops", opsInTable); }
+
 }  // namespace recfuse::rows

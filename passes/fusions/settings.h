@@ -21,6 +21,7 @@ struct PassSettings {
   bool fusesDense;
   bool computesOnce;
   bool skipsPadding;
+  bool exact;
 
   bool makesRowPrograms() const { return device == DeviceRule::Cpu && (fusesRows || fusesDense); }
 };

@@ -92,6 +92,13 @@ def test_int8_models_run_without_fbgemm(workload_file, name):
         assert_equal(answer, model(*request), exact=False)
 
 
+def test_exact_leaves_a_piece_that_a_layer_reads_where_it_lay(workload_file):
+    model, samples = load(workload_file("ranker_int8"))
+    for exact in (False, True):
+        remarks = recfuse.explain(model, samples, exact=exact)["remarks"]
+        assert any("might round in another way" in each["message"] for each in remarks) == exact
+
+
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_stock_static_module_accepts(workload_file, name):
     model, samples = load(workload_file(name))

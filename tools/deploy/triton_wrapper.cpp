@@ -250,8 +250,7 @@ TritonModel fitForTriton(const jit::Module& module, const std::vector<Request>& 
   wrapper.takeArguments(c10::ArrayRef(schema.arguments()).slice(1), samples);
   Seen results;
   // On a copy, so that the saved model's state is not that after the samples.
-  const jit::Module copy =
-      inEvalMode(movedTo(StateCopier().copy(module._ivalue()).toModule(), device));
+  jit::Module copy = inEvalMode(movedTo(StateCopier().copy(module._ivalue()).toModule(), device));
   for (const Outcome& outcome :
        Runner([&] { return copy; }, [&](const jit::Module&) { return samples; }, device).run()) {
     if (outcome.error) {

@@ -101,9 +101,13 @@ class FloatCall {
       return runPointwise(behaviour.kind == CallKind::PartlyExact, seed);
     op_.callBoxed(stack_);
     if (returnsOperand()) return;
-    // Whole numbers may be ids or counts.
+    // Whole numbers may be ids or counts. The terms that cancel in a sum of a table's rows are out
+    // of sight, and about as large as the usual element beside it.
     changeResults([&](const at::Tensor& result, size_t) {
-      return withNoise(result, {.seed = seed, .where = result.ne(result.round())});
+      const bool hasRows = result.dim() > 1 && result.numel() > 0;
+      const at::Tensor usual =
+          hasRows ? std::get<0>(result.abs().nanmedian(-1, true)).expand_as(result) : at::Tensor();
+      return withNoise(result, {.seed = seed, .where = result.ne(result.round()), .scale = usual});
     });
   }
 

@@ -2,7 +2,6 @@
 // the GIL is released while they run. Options and results travel as JSON.
 #include <torch/library.h>
 
-#include "ops/rows/import/op_table.h"
 #include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
 #include "tools/inspect/profile.h"
@@ -73,7 +72,7 @@ std::string profileModels(const IValue& given, const IValue& requests,
 
 TORCH_LIBRARY(recfuse_tools, library) {
   library.def("optimize", optimizeModel);
-  library.def("row_ops", rows::opsInTable);
+
   library.def("verify", verifyModels);
   library.def("profile", profileModels);
 }

@@ -6,7 +6,7 @@
 #include <torch/csrc/jit/runtime/operator.h>
 
 #include "ops/core/tensors.h"
-#include "ops/export.h"
+
 #include "ops/rows/import/importer.h"
 
 namespace recfuse::rows {
@@ -106,7 +106,7 @@ struct OpRows {
 
 // Null for an op that no program holds. An op that works in place has the row of its plain form.
 const OpRow* findOpRow(std::string_view op);
-RECFUSE_API std::vector<std::string> opsInTable();
+std::vector<std::string> opsInTable();
 
 const torch::jit::Operator& operatorOf(const OpCall& call);
 // Lists among the results are unpacked. An op that works in place gets a copy.

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ops/core/fused_op.h"
+#include "passes/fusions/rows/row_nodes.h"
 
 namespace recfuse {
 namespace {
@@ -26,10 +27,22 @@ bool widensLookup(const RegroupSource& source) {
   return source.spec.cast == c10::kFloat && table && isKernelFloat(table->scalar_type());
 }
 
+// torch's kernels choose their order of summation, and their vector code, by strides and addresses.
+bool mayRoundByLayout(const Value* value) {
+  return std::ranges::any_of(value->uses(), [](const jit::Use& use) {
+    return use.user->kind().is_aten() && !hasTrait(use.user, kMeasures) &&
+           !hasRowTrait(use.user, rows::kCounts | rows::kJoins | rows::kPassesOn);
+  });
+}
+
 class Combiner {
  public:
   Combiner(std::list<Regrouping>& all, Rewriter& rewriter)
-      : all_(all), remarks_(rewriter.remarks), facts_(rewriter.facts), aliases_(rewriter.aliases) {}
+      : all_(all),
+        remarks_(rewriter.remarks),
+        facts_(rewriter.facts),
+        aliases_(rewriter.aliases),
+        exact_(rewriter.settings.exact) {}
 
   void run() {
     while (combineOnePair()) {
@@ -193,6 +206,12 @@ class Combiner {
                         "viewed, or its strides are read");
       return false;
     }
+    if (exact_ && std::ranges::any_of(unpack->outputs(), mayRoundByLayout)) {
+      remarks_.declined(
+          split,
+          "a split stays after its regrouping: what reads a piece might round in another way");
+      return false;
+    }
     regrouping.splitOutput(i, *widths, unpack->outputs().vec());
     regrouping.absorbed.insert({split, unpack});
     return true;
@@ -202,6 +221,7 @@ class Combiner {
   Remarks& remarks_;
   Facts& facts_;
   const Aliases& aliases_;
+  bool exact_;
 };
 
 }  // namespace

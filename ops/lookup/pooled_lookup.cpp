@@ -153,18 +153,25 @@ class LookupKernel final : public FusedKernel {
     for (const Placement& placement : placements_) {
       const LookupFeature& feature = plan_.features[placement.run.source];
       const BagReader::Key& key = keyOf(feature, bags);
-      Matrix table = matrixOf(tables[feature.table]);
-      table.data += placement.run.column * table.elementSize;
-      Matrix output{};
+      // In place, since a copy would wait for each of the small stores that made it.
+      PoolJob& job = jobs.emplace_back();
+      job.table = matrixOf(tables[feature.table]);
+      job.table.data += placement.run.column * job.table.elementSize;
       if (placement.destination) {
-        output = results[*placement.destination];
-        output.data += placement.destinationColumn * output.elementSize;
+        job.output = results[*placement.destination];
+        job.output.data += placement.destinationColumn * job.output.elementSize;
       }
-      jobs.push_back({table, output, key.ids, key.bounds, feature.weighted ? key.weights : nullptr,
-                      tables[feature.table].size(0), key.idStep, key.idCount, key.bags,
-                      static_cast<int32_t>(placement.run.width),
-                      static_cast<int32_t>(placement.run.source), key.boundsKind,
-                      feature.mean ? Pooling::Mean : Pooling::Sum});
+      job.ids = key.ids;
+      job.bounds = key.bounds;
+      job.weights = feature.weighted ? key.weights : nullptr;
+      job.tableRows = tables[feature.table].size(0);
+      job.idStep = key.idStep;
+      job.idCount = key.idCount;
+      job.bags = key.bags;
+      job.width = static_cast<int32_t>(placement.run.width);
+      job.feature = static_cast<int32_t>(placement.run.source);
+      job.boundsKind = key.boundsKind;
+      job.pooling = feature.mean ? Pooling::Mean : Pooling::Sum;
     }
     return jobs;
   }

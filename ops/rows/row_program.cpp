@@ -46,7 +46,7 @@ class RowKernel final : public FusedKernel {
     const auto [ready, whyNot] = cache->get(plan_, values, binding);
     if (ready == nullptr) return leave(whyNot);
     const Program& program = *ready->program;
-    if (const Obstacle obstacle = binding.prepare(program)) return leave(obstacle);
+    if (const Obstacle obstacle = binding.prepare(program.signature)) return leave(obstacle);
     const ResultTensors results(program, binding, outputs);
     if (evaluatesInAten()) {
       try {

@@ -150,6 +150,9 @@ Results importPadding(Call& call) {
   const auto filler = at::scalar_tensor(call.setting("padding_value"), c10::kDouble)
                           .to(rows.table.dtype)
                           .item<float>();
+  Signature& signature = call.to.program.signature;
+  if (const int items = signature.jaggeds[rows.jagged].items; items != rows.table.table.source)
+    signature.padded.push_back({items, rows.table.table.source});
   return rows.make(call, op::Pad{rows.table.table, rows.jagged, filler}, {{length}});
 }
 
@@ -264,6 +267,7 @@ Results importBags(Call& call) {
     const Whole own = vectorOf(call, weights->as<Whole>(), false);
     call.to.sizes.equate(own.copies, ids.copies);
     pool.weights = own.source;
+    call.to.program.signature.weighted.push_back({ids.source, own.source});
   }
   return addPool(call, rows, pool);
 }

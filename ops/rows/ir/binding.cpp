@@ -83,18 +83,14 @@ bool Binding::match(const Signature& signature, SourceValues values) {
   return true;
 }
 
-Obstacle Binding::checkItems(const Program& program) const {
-  for (const Value& value : program.values) {
-    const auto* pool = value.as<op::Pool>();
-    if (pool != nullptr && pool->weights != kNone &&
-        tensors[pool->weights]->numel() != starts[pool->jagged].back())
+Obstacle Binding::checkItems(const Signature& signature) const {
+  for (const auto [ids, weights] : signature.weighted) {
+    if (tensors[ids]->numel() != tensors[weights]->numel())
       return "its ids have another number of weights";
-    // The original looks up the ids past the padded size too.
-    const auto* pad = value.as<op::Pad>();
-    if (pad == nullptr || program.signature.jaggeds[pad->jagged].items == pad->table.source)
-      continue;
-    const at::Tensor& ids = *tensors[program.signature.jaggeds[pad->jagged].items];
-    const auto rows = static_cast<uint64_t>(tensors[pad->table.source]->size(0));
+  }
+  for (const auto [items, table] : signature.padded) {
+    const at::Tensor& ids = *tensors[items];
+    const auto rows = static_cast<uint64_t>(tensors[table]->size(0));
     const bool areInTable = withTyped(integersOf(ids), [&](const auto* first) {
       return std::all_of(first, first + ids.numel(),
                          [&](int64_t id) { return static_cast<uint64_t>(id) < rows; });
@@ -104,8 +100,7 @@ Obstacle Binding::checkItems(const Program& program) const {
   return nullptr;
 }
 
-Obstacle Binding::prepare(const Program& program) {
-  const Signature& signature = program.signature;
+Obstacle Binding::prepare(const Signature& signature) {
   for (size_t i = 0; hasStrides_ && i < signature.tensors.size(); ++i) {
     const ExpectedTensor& expected = signature.tensors[i];
     if (expected.isRead && expected.layout != 0 && !expected.isTable) {
@@ -123,7 +118,7 @@ Obstacle Binding::prepare(const Program& program) {
     if (!withTyped(integersOf(*tensors[jagged.bounds]), read))
       return "its lengths do not divide its items";
   }
-  return checkItems(program);
+  return checkItems(signature);
 }
 
 }  // namespace recfuse::rows

@@ -29,7 +29,7 @@ class Binding {
   // False if the request has another signature. It copies nothing.
   bool match(const Signature& signature, SourceValues values);
   // Makes the tensors contiguous, and finds where the items of each jagged row start.
-  Obstacle prepare(const Program& program);
+  Obstacle prepare(const Signature& signature);
 
   int64_t sizeOf(const Axis& axis) const { return axis.sizeFor(variables); }
 
@@ -43,7 +43,7 @@ class Binding {
  private:
   bool agreeOn(const Axis& size, int64_t value);
   bool matchTensor(const ExpectedTensor& expected, const c10::IValue& value);
-  Obstacle checkItems(const Program& program) const;
+  Obstacle checkItems(const Signature& signature) const;
 
   c10::SmallVector<bool, 8> isSet_;
   bool hasStrides_ = false;

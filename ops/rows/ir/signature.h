@@ -61,6 +61,12 @@ struct Jagged {
   bool operator==(const Jagged&) const = default;
 };
 
+// Ids, and another source that each of them must fit.
+struct CheckedIds {
+  int ids;
+  int other;
+};
+
 struct Signature {
   std::vector<Range> variables;
   // Their values in the request that the program was made for.
@@ -69,6 +75,10 @@ struct Signature {
   std::vector<ExpectedNumber> numbers;
   std::vector<Formula> formulas;
   std::vector<Jagged> jaggeds;
+  // With their table. The original looks up the ids past the padded size too.
+  std::vector<CheckedIds> padded;
+  // With a weight for each.
+  std::vector<CheckedIds> weighted;
 };
 
 // Strides that take as little memory as can be, of which torch allows the same views.

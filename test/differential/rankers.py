@@ -34,10 +34,15 @@ class Ranker:
         self.lines.append(f"return out + [{self.matrices[-1][0]}]")
 
     def may_leave_for(self, reason):
-        """A sample of one or two rows can hide that a call mixes rows. Bags of a fixed length reach
-        across the rows of a history that has another."""
+        """A sample of one or two rows can hide that a call mixes rows. Where the program fixes a
+        length and the history has another, bags reach across rows, and torch's attention still
+        answers if its keys are empty."""
+        misfits = (
+            "in aten::embedding_bag, it moves elements",
+            "in aten::scaled_dot_product_attention, its operands have different rows",
+        )
         return (self.mixes_rows and reason.endswith("it mixes the rows of the batch")) or (
-            self.fixes_steps and reason.startswith("in aten::embedding_bag, it moves elements")
+            self.fixes_steps and reason.startswith(misfits)
         )
 
     @property

@@ -153,6 +153,7 @@ def test_only_the_public_api_is_exported(installed):
         "asTorchRunsIt",
         "countNodes",
         "forEachChild",
+        "hasTrait",
         "inEvalMode",
     }
     unlisted = [

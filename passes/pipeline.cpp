@@ -44,6 +44,8 @@ constexpr std::array kPasses{
     Pass{kFuseLookups, fuseLookups},
     Pass{"fuse_quantized_lookups", fuseQuantizedLookups},
     Pass{kComputeOnce, sinkRepeats},
+    Pass{kFuseDense, exposeRecurrences},
+    Pass{kFuseDense, exposeItems},
     Pass{kFuseRows, fuseRows},
     Pass{kFuseLookups, fuseRemainingLookups},
     Pass{kFoldBatchNorm, foldBatchNorm, false},
@@ -69,8 +71,9 @@ std::vector<Value*> allValues(Graph& graph) {
 bool checkBeliefs(const Specialized& specialized, Facts& facts, ModuleState& state,
                   SpecializerOptions& options, Distrust& distrust) {
   const Aliases aliases(*specialized.graph);
-  const auto before =
-      std::tuple(options.neverFold.size(), distrust.requestContainers, distrust.shapes);
+  const auto before = std::tuple(options.neverFold.size(), distrust.requestContainers,
+                                 distrust.shapes, distrust.autocast);
+  distrust.autocast |= std::ranges::any_of(allNodes(specialized.graph->block()), isAutocast);
   std::unordered_set<size_t> reshaped;
   for (Value* value : allValues(*specialized.graph)) {
     if (isTensor(value) && aliases.isReshaped(value)) {
@@ -96,8 +99,8 @@ bool checkBeliefs(const Specialized& specialized, Facts& facts, ModuleState& sta
     distrust.requestContainers |= holdsType(
         input->type(), [&](const TypePtr& type) { return isContainer(type) && mayChange(type); });
   }
-  return before ==
-         std::tuple(options.neverFold.size(), distrust.requestContainers, distrust.shapes);
+  return before == std::tuple(options.neverFold.size(), distrust.requestContainers, distrust.shapes,
+                              distrust.autocast);
 }
 
 int64_t sizeOf(Graph& graph) {
@@ -111,7 +114,8 @@ int64_t sizeOf(Graph& graph) {
 std::vector<std::string> passNames() {
   std::vector<std::string> names{std::string(kDropProfilerRanges), std::string(kSpecialize)};
   for (const Pass& pass : kPasses) {
-    if (std::ranges::count(names, pass.name) == 0) names.emplace_back(pass.name);
+    if (std::ranges::count(names, pass.name) == 0 && pass.name != kFuseDense)
+      names.emplace_back(pass.name);
     if (pass.name == kFuseRows)
       names.insert(names.end(), {std::string(kFuseDense), std::string(kSkipPadding)});
   }
@@ -155,7 +159,8 @@ std::shared_ptr<Graph> Pipeline::prepare(const jit::Method& method, Remarks& rem
 void Pipeline::specialize(Graph& source, const std::vector<Request>& samples, DeviceRule device,
                           const SharedParts& shared, const Finish& finish) const {
   SpecializerOptions options{.unroll = runs(kSpecialize)};
-  Distrust distrust;
+  Distrust distrust{.autocast = options_.stockOps ||
+                                std::ranges::any_of(allNodes(source.block()), isAutocast)};
   Remarks giveUps;
   giveUps.beginPass(kSpecialize);
   const size_t trusted = shared.state.revision();

@@ -12,7 +12,18 @@ inline OptimizedProgram compile(const RowsPlan& plan, const std::vector<c10::IVa
   const auto weight = [&](int source) {
     return plan.sources[source].isWeight() ? tensorIn(values[source]).rows : nullptr;
   };
-  return optimize(importPlan(plan, values), {plan.computesOnce, plan.skipsPadding, weight});
+  const auto isFixed = [&](int source) {
+    return source != kNone && plan.sources[source].kind == Source::Kind::PackedWeight;
+  };
+  OptimizedProgram optimized =
+      optimize(importPlan(plan, values), {plan.computesOnce, plan.skipsPadding, weight, isFixed});
+  for (const int source : packedBy(optimized.program))
+    require(source == kNone || isFixed(source), "it needs all the scores of its items");
+  // When a packed weight changes, so does the cache that holds the program.
+  std::erase_if(optimized.program.signature.tensors, [&](const ExpectedTensor& tensor) {
+    return !tensor.isRead && isFixed(tensor.source) && !optimized.scored.contains(tensor.source);
+  });
+  return optimized;
 }
 
 // How a failure that is no Declined is reported.

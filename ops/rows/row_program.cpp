@@ -92,13 +92,13 @@ class RowKernel final : public FusedKernel {
         arguments[3].isTuple() ? arguments[3].toTupleRef().elements().asArrayRef() : Items();
     // By Source::Kind.
     const std::array lists{weights, weights, arguments[1].toListRef(), arguments[2].toListRef(),
-                           others,  others};
+                           others,  others,  Items(integers_),         weights};
     c10::SmallVector<const c10::IValue*, 64> values;
     values.resize_for_overwrite(plan_.sources.size());
     for (size_t i = 0; i < values.size(); ++i) {
       const Source& source = plan_.sources[i];
       const bool isOwn = source.kind == Source::Kind::Integers;
-      const Items items = isOwn ? Items(integers_) : lists[static_cast<size_t>(source.kind)];
+      const Items items = lists[static_cast<size_t>(source.kind)];
       TORCH_CHECK(isOwn || source.index < items.size(),
                   "recfuse::row_program: too few arguments for the plan");
       values[i] = &items[isOwn ? i : source.index];

@@ -16,6 +16,8 @@ namespace recfuse {
 struct Distrust {
   bool requestContainers = false;
   bool shapes = false;
+  // A fast path is otherwise run only without it.
+  bool autocast = false;
 };
 
 class Facts final : public Inference {
@@ -154,6 +156,7 @@ class Facts final : public Inference {
   std::optional<Condition> sizesTest(Node* node);
   std::optional<Condition> dtypeTest(Node* node);
   std::optional<bool> requestTest(Node* node);
+  std::optional<bool> tensorTest(Node* node);
   bool isShapeIgnored(const Value* tensor) const {
     return distrust_.shapes || ignoredShapes_.contains(tensor->unique());
   }

@@ -10,6 +10,7 @@ Dtype Facts::dtype(Value* tensor) {
   const auto unknown = [&] { return Dtype{std::nullopt, {tensor}}; };
   const auto compute = [&] {
     const auto constant = constantTensor(tensor);
+    if (distrust_.autocast && hasTrait(tensor->node(), kAutocasts)) return unknown();
     if (!constant) return askMaker(&Rule::dtype, tensor).value_or(unknown());
     return constant->defined() && isPlanDtype(constant->scalar_type())
                ? Dtype{constant->scalar_type()}
@@ -76,6 +77,31 @@ std::optional<Condition> Facts::dtypeTest(Node* node) {
   if (source.fixed || source.like.size() != 1) return std::nullopt;
   return Condition{assumptions_.unknown(source.like[0]->unique(), kFirstAspect - dtypes, true),
                    Relation::NonZero};
+}
+
+// What torch's attention modules ask before they choose a way.
+std::optional<bool> Facts::tensorTest(Node* node) {
+  if (isOp(node, "aten::is_autocast_enabled") && !distrust_.autocast) return false;
+  if (node->inputs().empty() || !std::ranges::all_of(node->inputs(), isTensor)) return std::nullopt;
+  Value* first = node->input(0);
+  if (isOp(node, "aten::is_floating_point")) {
+    const auto known = settledDtype(first);
+    return known ? std::optional(c10::isFloatingType(*known)) : std::nullopt;
+  }
+  // Only dense tensors have a shape.
+  if (isOp(node, "prim::is_nested") && shape(first).knownRank() && settledDtype(first))
+    return false;
+  if (node->kind() != c10::aten::__is__ && node->kind() != c10::aten::__isnot__)
+    return std::nullopt;
+  const auto [earlier, later] = std::minmax({first, node->input(1)}, [](Value* a, Value* b) {
+    return a->node() != b->node() && a->node()->isBefore(b->node());
+  });
+  Node* maker = later->node();
+  bool isNew = maker->kind().is_aten() && isTrusted(maker) && maker != earlier->node();
+  for (size_t i = 0; isNew && i < maker->inputs().size(); ++i)
+    isNew = !holdsTensor(maker->input(i)->type()) || !mayReturnPartOf(maker, i);
+  if (earlier != later && !isNew) return std::nullopt;
+  return (earlier == later) == (node->kind() == c10::aten::__is__);
 }
 
 bool Facts::haveSameDtype(Value* a, Value* b) {

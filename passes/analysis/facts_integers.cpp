@@ -35,6 +35,7 @@ std::optional<LinearSum> Facts::computeInteger(Value* value) {
     return size(sizes->input(0), static_cast<int64_t>(value->offset()));
   }
   if (const auto outcome = requestTest(node)) return number(*outcome ? 1 : 0);
+  if (const auto outcome = tensorTest(node)) return number(*outcome ? 1 : 0);
   if (node->inputs().empty() || !isInt(value)) return std::nullopt;
   if (auto item = requestItem(node)) return item;
   Value* first = node->input(0);

@@ -29,8 +29,9 @@ bool isViewOfRequest(Value* tensor, Facts& facts) {
 bool isTemporary(Value* tensor) {
   constexpr int kLongestChain = 1000;
   // The elements of an expanded tensor overlap, and torch refuses to write to it.
-  static const Names kKeepsElementsApart{"aten::flatten",   "aten::reshape",   "aten::squeeze",
-                                         "aten::transpose", "aten::unsqueeze", "aten::view"};
+  static const Names kKeepsElementsApart{"aten::contiguous", "aten::to",      "aten::flatten",
+                                         "aten::reshape",    "aten::squeeze", "aten::transpose",
+                                         "aten::unsqueeze",  "aten::view"};
   for (int step = 0; step < kLongestChain; ++step) {
     Node* maker = tensor->node();
     if (!isTensor(tensor) || maker->kind().is_prim() || !isTrusted(maker) ||

@@ -15,6 +15,8 @@ void fuseOffsets(Rewriter& rewriter);
 void fuseLookups(Rewriter& rewriter);
 void fuseQuantizedLookups(Rewriter& rewriter);
 void sinkRepeats(Rewriter& rewriter);
+void exposeRecurrences(Rewriter& rewriter);
+void exposeItems(Rewriter& rewriter);
 void fuseRows(Rewriter& rewriter);
 void fuseRemainingLookups(Rewriter& rewriter);
 void foldBatchNorm(Rewriter& rewriter);

@@ -69,6 +69,13 @@ bool readsLayout(const Node* node) {
          (node->kind().is_aten() && !isTrusted(node));
 }
 
+bool drawsRandom(Node* node) {
+  if (!node->isNondeterministic()) return false;
+  const Value* rate = argument(node, "dropout_p");
+  const auto known = rate != nullptr ? jit::toIValue(rate) : std::nullopt;
+  return constantBool(argument(node, "train")) != false && !(known && known->toDouble() == 0);
+}
+
 bool hasEffect(Node* node) {
   if (node->hasSideEffects() || !isTrusted(node)) return true;
   for (size_t i = 0; i < node->inputs().size(); ++i) {

@@ -20,6 +20,8 @@ bool onlyReads(Node* node, size_t input);
 // The result depends on the input's strides, address or identity.
 bool readsLayout(const Node* node);
 
+// Unlike torch's own test, it knows that a dropout of 0, or outside training, draws nothing.
+bool drawsRandom(Node* node);
 // Prints, raises, writes to an input, or does something unknown. Blocks are not looked into.
 bool hasEffect(Node* node);
 // Equal inputs give equal outputs, here and on the server.

@@ -81,7 +81,18 @@ std::optional<Shape> shapeOfTableBatched(const Call& call) {
        call.facts.integer(call.named("total_D"))});
 }
 
+std::optional<Shape> shapeOfPadded(const Call& call) {
+  const auto offsets = listElements(call.input(1));
+  const auto lengths = listElements(call.input(2));
+  if (!offsets || !lengths || offsets->size() != 1 || lengths->size() != 1 ||
+      call.shape(0).knownRank() != 2)
+    return std::nullopt;
+  return call.ranked({call.facts.shape(offsets->front()).numel - number(1),
+                      call.facts.integer(lengths->front()), call.shape(0).sizes[1]});
+}
+
 const RuleRows kFbgemmRules{
+    {{"fbgemm::jagged_to_padded_dense"}, {.shape = shapeOfPadded, .dtype = dtypeOfFirst}},
     {{"fbgemm::asynchronous_complete_cumsum"},
      {.returns = noInput,
       .shape = shapeOfCompleteScan,
@@ -143,9 +154,9 @@ const RuleRows kFbgemmRules{
       "fbgemm::expand_into_jagged_permute", "fbgemm::group_index_select_dim0",
       "fbgemm::invert_permute", "fbgemm::jagged_1d_to_dense", "fbgemm::jagged_2d_to_dense",
       "fbgemm::jagged_dense_elementwise_add_jagged_output", "fbgemm::jagged_index_select",
-      "fbgemm::jagged_index_select_2d_forward_v2", "fbgemm::jagged_to_padded_dense",
-      "fbgemm::keyed_jagged_index_select_dim1", "fbgemm::merge_pooled_embeddings",
-      "fbgemm::permute_2D_sparse_data_input1D", "fbgemm::sum_reduce_to_one"},
+      "fbgemm::jagged_index_select_2d_forward_v2", "fbgemm::keyed_jagged_index_select_dim1",
+      "fbgemm::merge_pooled_embeddings", "fbgemm::permute_2D_sparse_data_input1D",
+      "fbgemm::sum_reduce_to_one"},
      {}},
 };
 

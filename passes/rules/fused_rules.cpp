@@ -179,7 +179,7 @@ const RuleRows kFusedRules{
     {fusedNames("grouped_lookups"), {.traits = kAnyFirstInput, .returns = noInput}},
     {fusedNames("row_program"), {.traits = kAnyFirstInput, .returns = noInput}},
     {{"recfuse::regroup_by_keys", "recfuse::regroup_plan", "recfuse::row_cache",
-      "recfuse::request_matches"},
+      "recfuse::request_matches", "recfuse::packed_gru", "recfuse::packed_lstm"},
      {.returns = noInput}},
     {{"recfuse::element_counts"},
      {.traits = kMeasures | kAnyFirstInput, .returns = noInput, .safe = always}},

@@ -1,5 +1,4 @@
-// torch's ops that make, copy or compute. Matrix products have no dtype rule, since autocast
-// changes what they return.
+// torch's ops that make, copy or compute.
 #include <algorithm>
 
 #include "passes/rules/effects.h"
@@ -24,6 +23,63 @@ std::optional<Dtype> dtypeWithInts(const Call& call) {
       isTensor(call.input(0)) && std::ranges::all_of(call.node->inputs().slice(1), isPlainInt) &&
       call.facts.assumeDtype(call.input(0), kIndexDtypes | kFloatDtypes | dtypeBit(c10::kDouble));
   return keeps ? dtypeOfFirst(call) : std::nullopt;
+}
+
+std::optional<Dtype> dtypeOfFloats(const Call& call) {
+  const auto known = isTensor(call.input(0)) ? call.facts.knownDtype(call.input(0)) : std::nullopt;
+  return known && c10::isFloatingType(*known) ? std::optional(Dtype{known}) : std::nullopt;
+}
+
+// Nothing promotes floats but wider floats.
+std::optional<Dtype> dtypeOfArithmetic(const Call& call) {
+  if (call.node->inputs().size() < 2 || !isTensor(call.input(0))) return std::nullopt;
+  if (!isTensor(call.input(1))) {
+    const bool isReal = call.input(1)->type()->kind() == c10::TypeKind::FloatType;
+    return isReal ? dtypeOfFloats(call) : dtypeWithInts(call);
+  }
+  const auto other = call.facts.knownDtype(call.input(1));
+  if (!other) return std::nullopt;
+  if (other == call.facts.knownDtype(call.input(0))) return Dtype{other};
+  return c10::isIntegralType(*other, true) ? dtypeOfFloats(call) : std::nullopt;
+}
+
+std::optional<Dtype> dtypeOfComparison(const Call& /*call*/) { return Dtype{c10::kBool}; }
+
+// It raises for an input of any other.
+std::optional<Dtype> dtypeOfWeights(const Call& call) { return call.dtype(1); }
+
+std::optional<Shape> shapeOfCount(const Call& call) {
+  const Value* start = call.named("start");
+  const bool isPlain = isInt(call.named("end")) && call.named("step") == nullptr &&
+                       (start == nullptr || constantInt(start) == 0);
+  return call.ranked({isPlain ? call.facts.integer(call.named("end")) : call.unknownSize(0)});
+}
+
+std::optional<Shape> shapeOfInterleave(const Call& call) {
+  const auto count = constantInt(call.named("repeats"));
+  const auto along = count && isGiven(call.named("dim")) ? call.dimension(2) : std::nullopt;
+  return along ? std::optional(call.resized(call.shape(0), along,
+                                            call.facts.size(call.input(0), *along) * *count))
+               : std::nullopt;
+}
+
+std::optional<Shape> shapeOfAttention(const Call& call) {
+  const Shape queries = call.shape(0);
+  const Shape values = call.shape(2);
+  const auto rank = queries.knownRank();
+  if (rank < 2 || values.rank != queries.rank || call.shape(1).rank != queries.rank)
+    return std::nullopt;
+  Sizes sizes = queries.sizes;
+  for (size_t i = 0; i + 2 < sizes.size(); ++i) {
+    if (sizes[i] != values.sizes[i] || sizes[i] != call.shape(1).sizes[i])
+      sizes[i] = call.unknownSize(i);
+  }
+  sizes.back() = values.sizes.back();
+  return call.ranked(sizes);
+}
+
+std::optional<Shape> shapeOfFirstResult(const Call& call) {
+  return call.resultIndex() == 0 ? std::optional(call.shape(0)) : std::nullopt;
 }
 
 bool isOneDimensional(const Call& call) { return call.facts.shape(call.result).knownRank() == 1; }
@@ -149,18 +205,27 @@ bool updatesStatistics(Node* node, size_t input) {
 
 const RuleRows kMathRules{
     // Most of these also take plain numbers, strings or lists.
-    {{"aten::Bool", "aten::Float", "aten::__and__", "aten::__or__", "aten::eq", "aten::ge",
-      "aten::le", "aten::lt", "aten::ne", "aten::neg"},
+    {{"aten::Bool", "aten::Float", "aten::__and__", "aten::__or__", "aten::neg"},
      {.traits = kAnyFirstInput, .shape = pointwiseShape, .safe = takesNoTensor}},
+    {{"aten::eq", "aten::ge", "aten::le", "aten::lt", "aten::ne"},
+     {.traits = kAnyFirstInput,
+      .shape = pointwiseShape,
+      .dtype = dtypeOfComparison,
+      .safe = takesNoTensor}},
+    {{"aten::bitwise_not"}, {.shape = pointwiseShape, .dtype = dtypeOfFirst}},
+    {{"aten::masked_fill"}, {.shape = pointwiseShape, .dtype = dtypeOfFirst}},
+    {{"aten::masked_fill_", "aten::tril", "aten::triu"},
+     {.shape = shapeOfFirst, .dtype = dtypeOfFirst}},
     {{"aten::gt"},
      {.traits = kAnyFirstInput,
       .shape = pointwiseShape,
+      .dtype = dtypeOfComparison,
       .safe = takesNoTensor,
       .vetted = {"Scalar", "Tensor"}}},
     {{"aten::add", "aten::mul", "aten::sub"},
      {.traits = kAnyFirstInput,
       .shape = pointwiseShape,
-      .dtype = dtypeWithInts,
+      .dtype = dtypeOfArithmetic,
       .safe = takesNoTensor,
       .vetted = {"Scalar", "Tensor"}}},
     {{"aten::div", "aten::floordiv"},
@@ -215,6 +280,9 @@ const RuleRows kMathRules{
       .shape = shapeGiven<0>,
       .dtype = dtypeIfNamed,
       .safe = sizesAreValid<0>}},
+    {{"aten::full", "aten::ones"},
+     {.traits = kAnyFirstInput, .shape = shapeGiven<0>, .dtype = dtypeIfNamed}},
+    {{"aten::arange"}, {.traits = kAnyFirstInput, .shape = shapeOfCount}},
     {{"aten::empty"}, {.traits = kAnyFirstInput, .shape = shapeGiven<0>, .safe = sizesAreValid<0>}},
     {{"aten::new_zeros"},
      {.traits = kMeasures, .shape = shapeGiven<1>, .dtype = dtypeOfCast, .safe = sizesAreValid<1>}},
@@ -241,6 +309,7 @@ const RuleRows kMathRules{
       .contiguous = isOneDimensional,
       .safe = diffsIntegers}},
     {{"aten::constant_pad_nd", "aten::index_select", "aten::pad"}, {.dtype = dtypeOfFirst}},
+    {{"aten::repeat_interleave"}, {.shape = shapeOfInterleave, .dtype = dtypeOfFirst}},
     {{"aten::gather"}, {.shape = shapeOfGather}},
     {{"aten::index"}, {.vetted = {"Tensor", "Tensor_hacked_twin"}}},
     {{"aten::argmax", "aten::argmin", "aten::argsort", "aten::kthvalue", "aten::max",
@@ -248,15 +317,21 @@ const RuleRows kMathRules{
      {.traits = kRanks, .shape = pointwiseShape}},
 
     {{"aten::linear"},
-     {.traits = kLayer | kStaticRounds,
+     {.traits = kLayer | kStaticRounds | kAutocasts,
       .shape = shapeOfLinear,
+      .dtype = dtypeOfWeights,
       .contiguous = always,
       .vetted = {""}}},
     {{"aten::addmm", "aten::matmul", "aten::mm"}, {.traits = kStaticRounds, .vetted = {""}}},
     {{"aten::bmm"}, {.traits = kStaticRounds, .shape = shapeOfBatchedProduct, .vetted = {""}}},
     {{"aten::hardswish", "aten::log_softmax", "aten::prelu"}, {.shape = shapeOfFirst}},
     {{"aten::softmax"}, {.traits = kStaticRounds, .shape = shapeOfFirst, .vetted = {"int"}}},
-    {{"aten::layer_norm"}, {.traits = kNeedsFloats, .shape = shapeOfFirst}},
+    {{"aten::layer_norm"},
+     {.traits = kNeedsFloats | kAutocasts, .shape = shapeOfFirst, .dtype = dtypeOfFloats}},
+    {{"aten::scaled_dot_product_attention"},
+     {.traits = kAutocasts, .shape = shapeOfAttention, .dtype = dtypeOfFloats}},
+    {{"aten::_native_multi_head_attention", "aten::_transformer_encoder_layer_fwd"},
+     {.traits = kAutocasts, .shape = shapeOfFirstResult, .dtype = dtypeOfFloats}},
     {{"aten::batch_norm"},
      {.traits = kNeedsFloats, .writes = updatesStatistics, .shape = shapeOfFirst}},
     {{"aten::mean"}, {.traits = kStaticRounds, .shape = shapeOfSum, .vetted = {"", "dim"}}},
@@ -265,10 +340,8 @@ const RuleRows kMathRules{
     {{"aten::embedding_bag"}, {.shape = shapeOfBags, .dtype = dtypeOfBags, .contiguous = always}},
     // The private ops that ordinary modules use, and that do no more than their schemas say.
     {{"aten::_addmm_activation", "aten::_convolution", "aten::_convolution_mode",
-      "aten::_infer_size", "aten::_int_mm", "aten::_log_softmax",
-      "aten::_native_multi_head_attention", "aten::_size_if_not_equal", "aten::_softmax",
-      "aten::_to_copy", "aten::_transformer_encoder_layer_fwd", "aten::_unique2",
-      "aten::_weight_norm"},
+      "aten::_infer_size", "aten::_int_mm", "aten::_log_softmax", "aten::_size_if_not_equal",
+      "aten::_softmax", "aten::_to_copy", "aten::_unique2", "aten::_weight_norm"},
      {}},
     {{"aten::batch_norm_gather_stats", "aten::batch_norm_gather_stats_with_counts",
       "aten::batch_norm_update_stats", "aten::cudnn_batch_norm", "aten::instance_norm",

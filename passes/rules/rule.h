@@ -49,6 +49,8 @@ enum Trait : uint32_t {
   kCancels = 1U << 19,
   // Static Runtime's kernel for it may round in another way than the interpreter's.
   kStaticRounds = 1U << 20,
+  // Its dtype is as its rule says only without autocast.
+  kAutocasts = 1U << 21,
 };
 
 // A missing function knows nothing, or defers to the schema. A function describes a call that did

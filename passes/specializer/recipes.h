@@ -32,6 +32,13 @@ class Recipes {
   std::optional<std::vector<int64_t>> integersOf(const Value* value, c10::ScalarType dtype);
 
   bool isComputedFromWeights(const at::Tensor& tensor) const { return recipeOf(tensor) != nullptr; }
+  // The arguments of the call that made the tensor from weights, if that was of this op. Else
+  // empty.
+  c10::ArrayRef<IValue> argumentsOf(const at::Tensor& tensor, std::string_view op) const {
+    const Recipe* recipe = recipeOf(tensor);
+    return recipe != nullptr && recipe->op.name == op ? c10::ArrayRef<IValue>(recipe->inputs)
+                                                      : c10::ArrayRef<IValue>();
+  }
   // Whether the elements of a weight that was loaded in inference mode went into a result.
   bool readsInferenceTensor() const;
   // The weights whose sizes went into the code.

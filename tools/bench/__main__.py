@@ -18,11 +18,13 @@ from tools.bench.regroup import regroup, training
 from tools.bench.released import released
 from tools.bench.rewriting import rewriting
 from tools.bench.routes import exported, python_calls
+from tools.bench.sequences import retrieval, sequence_rankers
 from tools.bench.settings import Settings
 from tools.bench.sparse import small_ops
 from tools.models.more_models import MORE_CASES
 from tools.models.public_models import CASES
 from tools.models.rankers import RANKERS
+from tools.models.sequence_models import CASES as SEQUENCE_CASES
 from tools.models.workloads import WORKLOADS
 
 OF_MODELS = {
@@ -30,6 +32,8 @@ OF_MODELS = {
     for each in (
         public,
         more_public,
+        retrieval,
+        sequence_rankers,
         rankers,
         histories,
         models,
@@ -66,7 +70,7 @@ def main() -> None:
         "--models",
         nargs="+",
         default=[],
-        choices=[*CASES, *MORE_CASES, *RANKERS, *WORKLOADS],
+        choices=[*CASES, *MORE_CASES, *SEQUENCE_CASES, *RANKERS, *WORKLOADS],
         metavar="NAME",
         help="only the rows of these models: %(choices)s",
     )

@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -34,8 +35,19 @@ def brief(error: Exception) -> str:
     return (" ".join(chosen) or type(error).__name__)[:240]
 
 
+def assert_close(answer: Any, expected: Any) -> None:
+    torch.testing.assert_close(answer, expected, rtol=TOLERANCE, atol=TOLERANCE)
+
+
 class Lineup:
-    def __init__(self, name: str, original: Callable[..., object], makers: Makers) -> None:
+    def __init__(
+        self,
+        name: str,
+        original: Callable[..., object],
+        makers: Makers,
+        check: Callable[[Any, Any], None] = assert_close,
+    ) -> None:
+        self.check = check
         self.name, self.original, self.entrants = name, original, list(makers)
         self.ways: dict[str, Way] = {}
         self.failures: list[tuple[str, str]] = []
@@ -59,7 +71,7 @@ class Lineup:
                 continue
             try:
                 for answer in answers:
-                    torch.testing.assert_close(answer, expected, rtol=TOLERANCE, atol=TOLERANCE)
+                    self.check(answer, expected)
             except (AssertionError, TypeError) as error:
                 self.failures.append((name, f"is wrong at batch {batch}: {brief(error)}"))
             else:

@@ -38,13 +38,21 @@ class Positional(nn.Module):
         self.example = tensors_of(request)
         self.eval()
 
-    def forward(self, *tensors: Tensor) -> Tensor:
+    def forward(self, *tensors: Tensor) -> object:
         return self.model(dict(zip(self.keys, tensors, strict=True)) if self.keys else tensors[0])
 
 
-def onnx_runtime(case: Case) -> Way:
-    model, file = Positional(case), io.BytesIO()
-    names = [f"input{i}" for i in range(len(model.example))]
+def one_or_all(results: list[Tensor]) -> object:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def dynamic_batch(model: Positional) -> tuple[object, ...]:
+    """Unlike Dim.AUTO, this raises if the model fixes the batch."""
+    return (tuple({0: Dim.DYNAMIC} for _ in model.example),)
+
+
+def traced_to_onnx(model: Positional, names: list[str]) -> bytes:
+    file = io.BytesIO()
     # Axes of one length share a name, which tells the optimizer that they are equal.
     axes = {name: {0: f"rows{len(each)}"} for name, each in zip(names, model.example, strict=True)}
     torch.onnx.export(
@@ -55,17 +63,38 @@ def onnx_runtime(case: Case) -> Way:
         dynamic_axes=axes,
         dynamo=False,
     )
+    return file.getvalue()
+
+
+def exported_to_onnx(model: Positional, names: list[str]) -> bytes:
+    shapes = dynamic_batch(model)
+    program = torch.onnx.export(
+        model, model.example, input_names=names, dynamic_shapes=shapes, opset_version=23, verbose=False
+    )
+    assert program is not None
+    return bytes(program.model_proto.SerializeToString())
+
+
+def onnx_runtime(case: Case, exported: bool = False) -> Way:
+    model = Positional(case)
+    names = [f"input{i}" for i in range(len(model.example))]
+    # ONNX has no op for torch's fused encoder layer.
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        file = (exported_to_onnx if exported else traced_to_onnx)(model, names)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
 
     def enter(arguments: Arguments) -> Entry:
         tensors = dict(zip(names, tensors_of(*arguments), strict=True))
         # The export drops an input that the model does not read.
         arrays = {each.name: tensors[each.name].numpy() for each in session.get_inputs()}
-        call = partial(session.run, [session.get_outputs()[0].name], arrays)
-        return Entry(lambda: torch.from_numpy(call()[0]), from_python(call))
+        call = partial(session.run, [each.name for each in session.get_outputs()], arrays)
+        return Entry(lambda: one_or_all(list(map(torch.from_numpy, call()))), from_python(call))
 
     return enter
 
@@ -82,9 +111,7 @@ def package_path(program: ExportedProgram, options: dict[str, bool]) -> Path:
 @torch.no_grad()
 def aot_inductor(case: Case, max_autotune: bool) -> Way:
     model = Positional(case)
-    # Unlike Dim.AUTO, this raises if the model fixes the batch.
-    shapes = (tuple({0: Dim.DYNAMIC} for _ in model.example),)
-    program = torch.export.export(model, model.example, dynamic_shapes=shapes)
+    program = torch.export.export(model, model.example, dynamic_shapes=dynamic_batch(model))
     options = {"freezing": True, "max_autotune": max_autotune}
     path = package_path(program, options)
     if not path.exists():
@@ -100,6 +127,6 @@ def aot_inductor(case: Case, max_autotune: bool) -> Way:
 
     def enter(arguments: Arguments) -> Entry:
         call = partial(loader.run, list(tensors_of(*arguments)))
-        return Entry(lambda: call()[0], from_python(call))
+        return Entry(lambda: one_or_all(call()), from_python(call))
 
     return enter

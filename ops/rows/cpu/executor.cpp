@@ -32,7 +32,8 @@ Obstacle runBatch(const Execution& execution, const Stage& stage, const StageRun
     const int64_t start = batch * firstTask / tasks;
     const int64_t end = batch * endTask / tasks;
     const int64_t even = divideUp(end - start, divideUp(end - start, stage.tileRows));
-    const int64_t rows = std::min(stage.tileRows, divideUp(even, kWholeTiles) * kWholeTiles);
+    const int64_t rows =
+        std::min(stage.tileRows, divideUp(even, stage.wholeRows) * stage.wholeRows);
     StageRunner runner(execution, stage, &once, std::min(rows, end - start), space);
     for (int64_t first = start; first < end && obstacle == nullptr; first += rows) {
       if (const Obstacle found = runner.runTile(first, std::min(first + rows, end)))

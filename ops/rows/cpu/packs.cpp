@@ -51,7 +51,7 @@ std::string keyOf(const Pack& pack) {
     return key.integer(std::bit_cast<int64_t>(own->epsilon)).str();
   }
   const auto& matrix = std::get<WeightMatrix>(pack);
-  key.integer(matrix.source).flag(matrix.transposed);
+  key.integer(matrix.source).flag(matrix.transposed).integer(matrix.stack).integer(matrix.layer);
   for (const WeightMatrix::Term& term : matrix.terms)
     key.integer(term.row).integer(term.from * 4 + term.sign);
   return key.str();

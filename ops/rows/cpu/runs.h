@@ -6,12 +6,16 @@
 #include <cstdint>
 #include <vector>
 
+#include "ops/rows/cpu/sequences/tracks.h"
+
 namespace recfuse::rows {
 
 // The first and the last position that differs from the one before it.
 struct Changes {
   int64_t first = INT64_MAX;
   int64_t last = 0;
+  // The positions that are computed for their own sake.
+  Window window;
 
   void add(int64_t from, int64_t to, int64_t length) {
     from = std::max<int64_t>(from, 1);
@@ -46,6 +50,7 @@ struct Runs {
   // The run that holds the same position of what is computed once, if that has several.
   std::vector<int64_t> shared;
   std::vector<int64_t> position;
+  std::vector<Window> windows;  // for each row of the batch
 
   int64_t size() const { return first.back(); }
 
@@ -67,6 +72,7 @@ struct Runs {
   void reset(int64_t capacity) {
     first.assign(1, 0);
     counts.clear();
+    windows.clear();
     if (std::ssize(owner) >= capacity) return;
     owner.resize(capacity);
     shared.resize(capacity);
@@ -86,6 +92,7 @@ struct Runs {
     for (int64_t i = start; once.last > 0 && i < end; ++i) shared[i] = once.runOf(position[i]);
     counts.push_back(static_cast<int32_t>(std::min(changes.first, length)));
     counts.push_back(static_cast<int32_t>(length - changes.last));
+    windows.push_back(changes.window);
     first.push_back(static_cast<int32_t>(end));
   }
 };

@@ -3,8 +3,6 @@
 #include <ATen/Parallel.h>
 #include <c10/util/overloaded.h>
 
-#include <cstring>
-
 #include "ops/core/tensors.h"
 #include "ops/lookup/pool_job.h"
 
@@ -15,8 +13,6 @@ namespace {
 constexpr int64_t kRunTileBytes = int64_t{256} << 10;
 // Beside its registers, a run takes about this much to keep track of.
 constexpr int64_t kBytesForEachRun = 48;
-constexpr int64_t kShortBag = 16;
-constexpr int64_t kBagRunBytes = 160;
 constexpr int64_t kMostKeptBytes = int64_t{32} << 20;
 
 bool writesRightAfter(const RowJob& first, const RowJob& next) {
@@ -49,8 +45,8 @@ StageRunner::StageRunner(const Execution& execution, const Stage& stage, const S
   for (size_t i = 0; i < changes_.size(); ++i) {
     const int64_t length =
         lengths_.emplace_back(binding_.sizeOf(execution.program.histories[i].size));
-    const int64_t fitting =
-        std::max<int64_t>(kRunTileBytes / std::max<int64_t>(stage.runBytes[i], 256), 96);
+    const int64_t fitting = std::max<int64_t>(
+        kRunTileBytes / std::max<int64_t>(stage.runBytes[i], 256), stage.fewestRuns);
     addZone(std::min(std::max(length, fitting), tileRows * length), stage.runBytes[i]);
   }
   if (space.lines < bytes_ / 64) {
@@ -71,46 +67,23 @@ StageRunner::~StageRunner() {
 Obstacle StageRunner::runTile(int64_t start, int64_t end) {
   tileStart_ = first_ = start;
   rows_ = end - start;
+  unproven_.clear();
   if (const Obstacle obstacle = runAll(stage_.before)) return obstacle;
   if (stage_.along.empty()) {
     if (once_ == nullptr) findChanges(0);
     return nullptr;
   }
   for (; first_ < end; first_ += rows_) {
-    findRuns(end);
-    if (const Obstacle obstacle = runAll(stage_.along)) return obstacle;
+    Obstacle obstacle = kNeedsAll;
+    while (obstacle == kNeedsAll) {
+      findRuns(end);
+      obstacle = runAll(stage_.along);
+    }
+    if (obstacle != nullptr) return obstacle;
   }
   first_ = start;
   rows_ = end - start;
   return runAll(stage_.after);
-}
-
-inline int64_t StageRunner::strideOf(const Register& own) const {
-  return own.domain == Domain{} ? 0 : own.width * binding_.sizeOf(own.times) * sizeOf(own.type);
-}
-
-C10_ALWAYS_INLINE char* StageRunner::addressOf(const Register& own) const {
-  using Home = Register::Home;
-  if (own.home == Home::Arena) {
-    const StageRunner& owner = own.domain.hasBatch() || once_ == nullptr ? *this : *once_;
-    const Zone& zone = owner.zones_[own.domain.history + 1];
-    const int64_t skipped =
-        own.domain.hasBatch() && !own.domain.hasHistory() ? first_ - tileStart_ : 0;
-    return reinterpret_cast<char*>(owner.space_.arena.get()) + zone.start + own.index * zone.rows +
-           skipped * own.width * sizeOf(own.type);
-  }
-  const auto bytes = [](const int64_t* number) {
-    return reinterpret_cast<char*>(const_cast<int64_t*>(number));
-  };
-  const int64_t skipped = own.domain.hasBatch() ? first_ * strideOf(own) : 0;
-  switch (own.home) {
-    case Home::Source: return binding_.data[own.index] + skipped;
-    case Home::Output: return execution_.outputs[own.index] + skipped;
-    case Home::Literal: return own.literal;
-    case Home::Pack: return execution_.packs[own.index];
-    case Home::Variable: return bytes(&binding_.variables[own.index]);
-    default: return bytes(space_.runs[own.domain.history].position.data());
-  }
 }
 
 C10_ALWAYS_INLINE Stream StageRunner::streamOf(const Step& step, size_t operand) {
@@ -148,79 +121,9 @@ C10_ALWAYS_INLINE void StageRunner::fillJob(const Step& step, RowJob& job) {
   for (size_t i = 0; i < step.operands.size(); ++i) job.in[i] = streamOf(step, i);
 }
 
-inline const int64_t* StageRunner::startsOf(int jagged) const {
-  return binding_.starts[jagged].data() +
-         (execution_.program.signature.jaggeds[jagged].rows.isBatch ? first_ : 0);
-}
-
-inline TableRows StageRunner::rowsOf(const Table& table) const {
-  const at::Tensor& tensor = *binding_.tensors[table.source];
-  return {binding_.data[table.source], tensor.sizes()[0],
-          tensor.strides()[0] * tensor.element_size(), table.type};
-}
-
 Integers StageRunner::idsOf(const Table& table, int jagged) const {
   const int items = execution_.program.signature.jaggeds[jagged].items;
   return items == table.source ? Integers{} : integersOf(*binding_.tensors[items]);
-}
-
-void StageRunner::addChanges(const Boundary& boundary, int64_t row, Changes& changes) const {
-  const int64_t length = lengths_[boundary.history];
-  if (boundary.change.kind == Change::Kind::Everywhere) return changes.add(1, length, length);
-  if (boundary.change.kind == Change::Kind::Length) {
-    const int64_t* starts = startsOf(boundary.jagged) + row;
-    return changes.add(1, starts[1] - starts[0], length);
-  }
-  // In a short bag that is only summed, padding costs more to find than to compute.
-  if (length < kShortBag && stage_.runBytes[boundary.history] <= kBagRunBytes && once_ != nullptr)
-    return changes.add(1, length, length);
-  const Reference& values = boundary.values;
-  const Register& own = schedule_.registers[values.registerId];
-  const int64_t size = sizeOf(own.type);
-  const int64_t bytes = boundary.width * size;
-  const int64_t stride = values.positionStride * size;
-  for (const int32_t offset : values.offsets) {
-    const char* first = addressOf(own) + row * strideOf(own) + offset * size;
-    if (boundary.change.kind == Change::Kind::Threshold) {
-      const int64_t position =
-          std::min(*reinterpret_cast<const int64_t*>(first), length) + boundary.change.shift;
-      return changes.add(position, position, length);
-    }
-    // The processor does not foresee a scan that runs backwards through each row.
-    const auto ahead = reinterpret_cast<uintptr_t>(first) + 4 * strideOf(own) + length * stride;
-    for (int64_t back = 64; back <= std::min<int64_t>(length * stride, 512); back += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead - back));  // NOLINT(*-no-int-to-ptr)
-    // The compiler inlines a comparison of constant size.
-    const auto scan = [&](auto count) {
-      changes.scan(length, [=](int64_t position) {
-        return std::memcmp(first + position * stride, first + (position - 1) * stride, count) != 0;
-      });
-    };
-    bytes == 4   ? scan(std::integral_constant<size_t, 4>())
-    : bytes == 8 ? scan(std::integral_constant<size_t, 8>())
-                 : scan(bytes);
-  }
-}
-
-void StageRunner::findChanges(int64_t row) {
-  if (once_ != nullptr) changes_ = once_->changes_;
-  for (const Boundary& boundary : stage_.boundaries)
-    addChanges(boundary, row, changes_[boundary.history]);
-}
-
-// Takes as many rows of the batch as have room for their runs.
-void StageRunner::findRuns(int64_t end) {
-  const size_t histories = changes_.size();
-  for (size_t i = 0; i < histories; ++i) space_.runs[i].reset(zones_[i + 1].rows);
-  for (rows_ = 0; first_ + rows_ < end; ++rows_) {
-    findChanges(rows_);
-    for (size_t i = 0; i < histories; ++i) {
-      if (space_.runs[i].size() + changes_[i].runCount(lengths_[i]) > zones_[i + 1].rows) return;
-    }
-    for (size_t i = 0; i < histories; ++i)
-      space_.runs[i].addRow(changes_[i], (once_ != nullptr ? once_ : this)->changes_[i],
-                            lengths_[i]);
-  }
 }
 
 Obstacle StageRunner::runAll(std::span<const Step> steps) {
@@ -248,8 +151,8 @@ bool StageRunner::lookUp(std::span<const Step> steps) {
     if (job.rows == 0) return true;
     if (std::ssize(space_.tableRows) < job.rows * perRow + kRowsAhead)
       space_.tableRows.resize(job.rows * perRow + kRowsAhead);
-    if (!findRows(job, rowsOf(step.as<step::Lookup>()->table), space_.tableRows.data() + before,
-                  perRow))
+    if (!findRows(job, rowsOf(binding_, step.as<step::Lookup>()->table),
+                  space_.tableRows.data() + before, perRow))
       return false;
     before += step.groups;
     if (count > 0 && writesRightAfter(jobs[count - 1], job)) {
@@ -281,13 +184,13 @@ bool StageRunner::pad(const op::Pad& own, const Step& step, RowJob& job) {
         space_.ids[i] = item >= bag[1] ? -1 : items != nullptr ? items[item] : item;
       }
     });
-    if (!lookUpRows(job, rowsOf(own.table), &own.filler)) return false;
+    if (!lookUpRows(job, rowsOf(binding_, own.table), &own.filler)) return false;
   }
   return true;
 }
 
 bool StageRunner::pool(const op::Pool& own, const RowJob& job) const {
-  const TableRows table = rowsOf(own.table);
+  const TableRows table = rowsOf(binding_, own.table);
   const int64_t* starts = startsOf(own.jagged);
   const PoolJob bags{.table = {table.data, table.stride, 4, table.type},
                      .output = {job.out, job.outStride, 4, Number::F32},
@@ -352,7 +255,27 @@ void StageRunner::multiply(const step::Multiply& own, const Step& step, RowJob& 
                    });
 }
 
+Obstacle StageRunner::guard(const Step& step, const RowJob& job, float limit) {
+  Obstacle obstacle = nullptr;
+  for (int64_t i = 0; (i = findRowOver(job, limit, i)) < job.rows; ++i) {
+    const int64_t row = step.domain.hasHistory() ? space_.runs[step.domain.history].owner[i] : i;
+    if (!needsAll(row)) obstacle = demandAll(row);
+  }
+  // Before the steps along a history, nothing has been skipped yet.
+  const bool isAlong =
+      std::ranges::any_of(stage_.along, [&](const Step& each) { return &each == &step; });
+  return isAlong ? obstacle : nullptr;
+}
+
 Obstacle StageRunner::run(const Step& step) {
+  if (step.walks()) {
+    return std::visit(
+        [&](const auto& own) -> Obstacle {
+          if constexpr (requires { walk(own, step); }) return walk(own, step);
+          return nullptr;
+        },
+        step.action);
+  }
   RowJob job;
   fillJob(step, job);
   if (job.rows == 0 && step.as<step::ReduceRuns>() == nullptr) return nullptr;
@@ -381,9 +304,13 @@ Obstacle StageRunner::run(const Step& step) {
             reduceRuns(job, own.operation,
                        RunCounts{runs.first.data(), runs.counts.data(), step.operands.size() > 1});
           },
+          [&](const step::LayerNorm& own) { normalizeGroups(job, own.epsilon); },
+          [&](const step::Guard& own) { obstacle = guard(step, job, own.limit); },
+          [&](const step::Check&) { check(hasNoZero(job), kBadPosition); },
+          [&](const step::Unpack&) { unpackBest(job); }, [](const auto& /*walks*/) {},
           [&](const step::Spread&) { spread(step, job); },
           [&](const step::Lookup& own) {
-            check(lookUpRows(job, rowsOf(own.table), nullptr), kBadId);
+            check(lookUpRows(job, rowsOf(binding_, own.table), nullptr), kBadId);
           },
           [&](const op::Pad& own) { check(pad(own, step, job), kBadId); },
           [&](const op::Pool& own) { check(pool(own, job), kBadId); },

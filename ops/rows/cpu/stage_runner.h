@@ -2,10 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "ops/rows/cpu/executor.h"
 #include "ops/rows/cpu/kernels/row_jobs.h"
 #include "ops/rows/cpu/runs.h"
+#include "ops/rows/cpu/sequences/recurrence.h"
 
 namespace recfuse::rows {
 
@@ -26,6 +28,8 @@ struct Workspace {
   std::array<std::vector<int64_t>, 4> starts;  // for each operand
   std::vector<RowJob> jobs;
   std::vector<const char*> tableRows;
+  std::vector<Track> tracks;
+  std::vector<Recurring> recurring;
 };
 
 class StageRunner {
@@ -53,10 +57,10 @@ class StageRunner {
   Stream streamOf(const Step& step, size_t operand);
   void fillJob(const Step& step, RowJob& job);
   const int64_t* startsOf(int jagged) const;
-  TableRows rowsOf(const Table& table) const;
   Integers idsOf(const Table& table, int jagged) const;
 
   void addChanges(const Boundary& boundary, int64_t row, Changes& changes) const;
+  void addToWindow(const Boundary& boundary, int64_t row, Changes& changes) const;
   void findChanges(int64_t row);
   void findRuns(int64_t end);
 
@@ -66,7 +70,26 @@ class StageRunner {
   bool pool(const op::Pool& own, const RowJob& job) const;
   void spread(const Step& step, const RowJob& job) const;
   void multiply(const step::Multiply& own, const Step& step, RowJob& job) const;
+  Obstacle guard(const Step& step, const RowJob& job, float limit);
   Obstacle run(const Step& step);
+
+  // Rows count from the first that is running.
+  bool needsAll(int64_t row) const;
+  // Returns kNeedsAll.
+  Obstacle demandAll(int64_t row);
+  Track trackOf(const Reference& reference, int64_t row) const;
+  // Those of all its operands, for the rows from `row` to before `end`.
+  c10::ArrayRef<Track> tracksOf(const Step& step, int64_t row, int64_t end) const;
+  // In the whole request, with each group as a row.
+  int64_t allRows(const Step& step) const;
+  Window windowOf(const Axis& axis, int64_t row) const;
+  void clearOutside(const Step& step, const Track& result, const Axis& axis,
+                    const Window& window) const;
+  Obstacle walk(const step::Take& own, const Step& step);
+  Obstacle walk(const step::Scatter& own, const Step& step);
+  Obstacle walk(const step::Attend& own, const Step& step);
+  Obstacle walk(const step::Recur& own, const Step& step);
+  Obstacle walk(const step::Best& own, const Step& step);
 
   const Execution& execution_;
   const Schedule& schedule_;
@@ -82,6 +105,41 @@ class StageRunner {
   int64_t tileStart_ = 0;
   int64_t first_ = 0;
   int64_t rows_ = 0;
+  // The rows of the tile that skip nothing, since the proofs do not hold for them.
+  std::set<int64_t> unproven_;
 };
+
+inline int64_t StageRunner::strideOf(const Register& own) const {
+  return own.domain == Domain{} ? 0 : own.width * binding_.sizeOf(own.times) * sizeOf(own.type);
+}
+
+C10_ALWAYS_INLINE char* StageRunner::addressOf(const Register& own) const {
+  using Home = Register::Home;
+  if (own.home == Home::Arena) {
+    const StageRunner& owner = own.domain.hasBatch() || once_ == nullptr ? *this : *once_;
+    const Zone& zone = owner.zones_[own.domain.history + 1];
+    const int64_t skipped =
+        own.domain.hasBatch() && !own.domain.hasHistory() ? first_ - tileStart_ : 0;
+    return reinterpret_cast<char*>(owner.space_.arena.get()) + zone.start + own.index * zone.rows +
+           skipped * own.width * sizeOf(own.type);
+  }
+  const auto bytes = [](const int64_t* number) {
+    return reinterpret_cast<char*>(const_cast<int64_t*>(number));
+  };
+  const int64_t skipped = own.domain.hasBatch() ? first_ * strideOf(own) : 0;
+  switch (own.home) {
+    case Home::Source: return binding_.data[own.index] + skipped;
+    case Home::Output: return execution_.outputs[own.index] + skipped;
+    case Home::Literal: return own.literal;
+    case Home::Pack: return execution_.packs[own.index];
+    case Home::Variable: return bytes(&binding_.variables[own.index]);
+    default: return bytes(space_.runs[own.domain.history].position.data());
+  }
+}
+
+inline const int64_t* StageRunner::startsOf(int jagged) const {
+  return binding_.starts[jagged].data() +
+         (execution_.program.signature.jaggeds[jagged].rows.isBatch ? first_ : 0);
+}
 
 }  // namespace recfuse::rows

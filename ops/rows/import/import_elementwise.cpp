@@ -2,6 +2,7 @@
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/result_type.h>
 
+#include <cfloat>
 #include <numbers>
 
 #include "ops/rows/import/op_table.h"
@@ -65,6 +66,9 @@ OpRow binary(Operation operation) {
 }
 
 Results importMul(Call& call) {
+  if (call.twins[0].isTensor() && call.dtype() == c10::kBool)
+    return call.map(Min, call.to.operand(call[0], c10::kBool),
+                    call.to.operand(call[1], c10::kBool));
   if (!computesSize(call)) return binary(Mul).import(call);
   Extent product = call.integer(call[0]);
   product.append(call.integer(call[1]));
@@ -114,6 +118,20 @@ Results importRelu(Call& call) {
   const View view = operandOf(call, call[0]);
   return call.dtype() == c10::kFloat ? call.map(Relu, view)
                                      : call.map(Max, view, operandOf(call, Tracked::known(0)));
+}
+
+Results importAbs(Call& call) {
+  const View view = operandOf(call, call[0]);
+  if (call.dtype() == c10::kFloat) return call.map(Abs, view);
+  return wrapped(call,
+                 call.map(Max, view, call.map(Sub, operandOf(call, Tracked::known(0)), view)));
+}
+
+Results importNanToNum(Call& call) {
+  const View x = call.floats(call[0]);
+  View view = call.map(Where, call.map(Equal, x, x), x, call.setting("nan"));
+  view = call.map(Where, call.map(Equal, x, INFINITY), call.setting("posinf", FLT_MAX), view);
+  return call.map(Where, call.map(Equal, x, -INFINITY), call.setting("neginf", -FLT_MAX), view);
 }
 
 Results importPrelu(Call& call) {
@@ -167,10 +185,8 @@ View apply(const Call& call, const View& x) {
 }
 
 View gelu(const Call& call, const View& x) {
+  if (call.constant("approximate").toStringRef() == "none") return call.map(Gelu, x);
   const View half = call.map(Mul, x, 0.5);
-  if (call.constant("approximate").toStringRef() == "none")
-    return call.map(Mul, half,
-                    call.map(Add, call.map(Erf, call.map(Mul, x, std::numbers::sqrt2 / 2)), 1.0));
   const View cubic = call.map(MulAdd, call.map(Mul, call.map(Mul, x, x), x), 0.044715, x);
   const View inner = call.map(Mul, cubic, std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
   return call.map(Mul, half, call.map(Add, call.map(Tanh, inner), 1.0));
@@ -229,7 +245,12 @@ const OpRows kElementwiseRows{
        return wrapped(call,
                       call.map(Mul, operandOf(call, call[0]), operandOf(call, Tracked::known(-1))));
      }}},
-    {{"abs"}, {[](Call& call) { return call.map(Abs, call.floats(call[0])); }}},
+    {{"abs"}, {importAbs}},
+    {{"nan_to_num"}, {importNanToNum}},
+    {{"isnan"}, {[](Call& call) {
+       const View view = call.to.operand(call[0], call[0].dtype());
+       return call.map(Unequal, view, view);
+     }}},
     {{"maximum"}, binary(Max)},
     {{"minimum"}, binary(Min)},
     {{"clamp", "clip", "clamp_min", "clamp_max", "hardtanh"}, {importClamp}},
@@ -264,9 +285,7 @@ const OpRows kElementwiseRows{
      })},
     {{"reciprocal"},
      function([](const Call& call, const View& x) { return call.map(Div, 1.0, x); })},
-    {{"silu"}, function([](const Call& call, const View& x) {
-       return call.map(Mul, x, call.map(Sigmoid, x));
-     })},
+    {{"silu"}, function(apply<Silu>)},
     {{"gelu"}, function(gelu)},
     {{"softplus"}, function(softplus)},
     {{"elu"}, function(elu)},

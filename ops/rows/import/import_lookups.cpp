@@ -3,7 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/offsets/scan_plan.h"
-#include "ops/rows/import/op_table.h"
+#include "ops/rows/import/layers.h"
 #include "ops/rows/ir/binding.h"
 
 namespace recfuse::rows {
@@ -299,6 +299,15 @@ const OpRows kLookupRows{
 }  // namespace
 
 Tracked lookUpIn(const Call& call, const Tracked& given, const Tracked& ids) {
+  const auto* vector = given.as<Whole>();
+  if (vector != nullptr && call.to.isWeight(vector->source) && vector->copies.isOne() &&
+      given.twin.isTensor() && given.dtype() == c10::kFloat && given.tensor().dim() == 1 &&
+      given.tensor().is_contiguous() && call.op.schema().name() != "aten::embedding" &&
+      isIndexType(ids.dtype())) {
+    call.to.expected(*vector).isRead = true;
+    const View rows = call.to.lookUp({vector->source}, 1, call.to.viewOf(ids));
+    return withTwin(call, call.to.squeezed(rows, rows.rank() - 1), c10::kFloat);
+  }
   const TableOfCall table = tableOf(call, given);
   require(isIndexType(ids.dtype()), "its ids are no integers");
   const auto* whole = ids.as<Whole>();

@@ -2,7 +2,7 @@
 #include <ATen/ops/arange.h>
 
 #include "ops/regroup/column_plan.h"
-#include "ops/rows/import/op_table.h"
+#include "ops/rows/import/layers.h"
 
 namespace recfuse::rows {
 namespace {
@@ -141,6 +141,8 @@ Results importIndex(Call& call) {
                                                 }),
           "its indices are not adjacent integers");
   if (indices.size() == 1 && !indices[0].isKnown()) return lookUpIn(call, call[0], indices[0]);
+  if (indices.size() == 2 && indices[0].as<EvenOffsets>() != nullptr && !indices[1].isKnown())
+    return takenForEachRow(call, indices[0], indices[1]);
   return picked(call, first - indices.begin(),
                 c10::ArrayRef(indices).slice(first - indices.begin()));
 }

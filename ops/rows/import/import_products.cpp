@@ -1,7 +1,7 @@
 // Matrix products, however they are spelled.
-#include <cmath>
+#include <numeric>
 
-#include "ops/rows/import/op_table.h"
+#include "ops/rows/import/layers.h"
 
 namespace recfuse::rows {
 namespace {
@@ -11,30 +11,14 @@ constexpr int64_t kMostUnpackedWeights = 4096;
 
 int64_t rankOf(const Tracked& value) { return value.tensor().dim(); }
 
-View factorOf(const Call& call, const Tracked& value) {
-  call.to.rounds();
-  View view = call.floats(value);
-  const Value* origin = &call.to.program[view.value];
-  while (origin->is<op::Transpose, op::Reshape, op::Slice, op::Repeat>())
-    origin = &call.to.program[origin->inputs[0]];
-  const auto* input = origin->as<op::Input>();
-  require(input == nullptr || !call.to.isWeight(input->source) ||
-              call.to.sizes.valueOf(origin->axes) <= kMostUnpackedWeights,
-          "its weights are no matrix, or the model writes to them");
-  return view;
-}
-
-// `weights` is packable, and sums over its dimension `summed`.
-View timesPacked(const Call& call, View view, const Tracked& weights, int64_t summed,
-                 const Tracked* bias = nullptr) {
-  const int64_t depth = weights.tensor().size(summed);
-  require(weights.tensor().numel() > 0, "a tensor is empty");
+View timesMatrix(const Call& call, View view, const WeightMatrix& matrix, int64_t depth,
+                 int64_t width, const Tracked* bias = nullptr) {
   require(view.rank() > 0 && call.to.sizes.valueOf(view.sizes.back()) == depth,
           "it sums over a size that is broadcast");
   view = call.to.merged(view, view.rank() - 1);
   call.to.sizes.fix(view.sizes.back()[0]);
   std::vector<Extent> sizes = view.sizes;
-  sizes.back() = {{weights.tensor().numel() / depth}};
+  sizes.back() = {{width}};
   std::vector inputs{view.value};
   const bool takesBias = bias != nullptr && rankOf(*bias) <= 1;
   if (takesBias) {
@@ -43,35 +27,42 @@ View timesPacked(const Call& call, View view, const Tracked& weights, int64_t su
     inputs.push_back(
         call.to.program.reshape(call.to.expanded(call.floats(*bias), {sizes.back()}).value, axes));
   }
-  const View product = call.to.add(op::Product{{*call.to.packable(weights), summed == 1}}, inputs,
-                                   Number::F32, std::move(sizes));
+  const View product = call.to.add(op::Product{matrix}, inputs, Number::F32, std::move(sizes));
   return bias == nullptr || takesBias ? product
                                       : call.map(Operation::Add, product, call.floats(*bias));
 }
 
+// `weights` is packable, and sums over its dimension `summed`.
+View timesPacked(const Call& call, const View& view, const Tracked& weights, int64_t summed,
+                 const Tracked* bias = nullptr) {
+  const int64_t depth = weights.tensor().size(summed);
+  require(weights.tensor().numel() > 0, "a tensor is empty");
+  return timesMatrix(call, view, {*call.to.packable(weights), summed == 1}, depth,
+                     weights.tensor().numel() / depth, bias);
+}
+
+// Such as a matrix for each token or for each expert.
+bool isStackOfMatrices(const Call& call, const Tracked& value) {
+  return call.to.packable(value) && rankOf(value) == 3 &&
+         value.tensor().numel() > kMostUnpackedWeights;
+}
+
+View contract(const Call& call, const Tracked& a, const std::string& ofA, const Tracked& b,
+              const std::string& ofB, const std::string& ofResult);
+
 bool isMatrix(const Call& call, const Tracked& value) {
   return call.to.packable(value) && rankOf(value) == 2;
-}
-
-View swapLastTwo(const Call& call, const View& view) {
-  return call.to.transposed(view, view.rank() - 2, view.rank() - 1);
-}
-
-// As matmul.
-View timesView(const Call& call, View left, View right) {
-  const bool hasWidth = right.rank() > 1;
-  // Unlike a product of elements, matmul stretches no size that it sums over.
-  call.to.sizes.equate(left.sizes.back(), right.sizes[right.rank() - (hasWidth ? 2 : 1)]);
-  if (hasWidth && left.rank() > 1) right = call.to.unsqueezed(right, right.rank() - 2);
-  if (hasWidth) left = call.to.unsqueezed(left, left.rank());
-  const int64_t summed = std::max(left.rank(), right.rank()) - (hasWidth ? 2 : 1);
-  return call.to.contracted(left, right, summed, summed);
 }
 
 View matmulOf(const Call& call, const Tracked& a, const Tracked& b) {
   if (isMatrix(call, b)) return timesPacked(call, factorOf(call, a), b, 0);
   if (isMatrix(call, a) && rankOf(b) > 1)
     return swapLastTwo(call, timesPacked(call, swapLastTwo(call, factorOf(call, b)), a, 1));
+  if (isStackOfMatrices(call, b) && rankOf(a) > 1) {
+    std::string outer(std::max<int64_t>(rankOf(a) - 3, 0), 'A');
+    std::iota(outer.begin(), outer.end(), 'A');
+    return contract(call, a, rankOf(a) > 2 ? outer + "tmd" : "md", b, "tdh", outer + "tmh");
+  }
   const View left = factorOf(call, a);
   if (rankOf(b) == 1 && call.to.packable(b))
     return call.to.squeezed(timesPacked(call, left, b, 0), left.rank() - 1);
@@ -129,9 +120,31 @@ View relabelled(const Call& call, View view, std::string labels, const std::stri
       view, c10::fmap(order, [&](char label) { return static_cast<int64_t>(labels.find(label)); }));
 }
 
+// A product for each matrix, side by side. `left` has the stack, and then the depth, last.
+View timesStack(const Call& call, View left, const Tracked& weights, int64_t stack, int64_t depth) {
+  constexpr int64_t kMostMatrices = 1024;
+  const c10::IntArrayRef sizes = weights.tensor().sizes();
+  const int64_t width = 3 - stack - depth;
+  const int64_t along = left.rank() - 2;
+  left = call.to.merged(left, along);
+  const int64_t count = call.to.sizes.fix(left.sizes[along][0]);
+  require(sizes[stack] <= kMostMatrices && (count == 1 || count == sizes[stack]),
+          "it has too many matrices, or repeats one");
+  std::vector<View> products;
+  for (int64_t layer = 0; layer < sizes[stack]; ++layer) {
+    products.push_back(timesMatrix(call, call.to.sliced(left, along, {count > 1 ? layer : 0}, {1}),
+                                   {*call.to.packable(weights), depth > width, {}, stack, layer},
+                                   sizes[depth], sizes[width]));
+  }
+  return call.to.concatenated(products, along);
+}
+
 View contract(const Call& call, const Tracked& a, const std::string& ofA, const Tracked& b,
               const std::string& ofB, const std::string& ofResult) {
-  if (isMatrix(call, a) && !isMatrix(call, b)) return contract(call, b, ofB, a, ofA, ofResult);
+  const auto packs = [&](const Tracked& each) {
+    return isMatrix(call, each) || isStackOfMatrices(call, each);
+  };
+  if (packs(a) && !packs(b)) return contract(call, b, ofB, a, ofA, ofResult);
   std::string kept;
   std::string summed;
   for (const char label : ofA)
@@ -143,6 +156,18 @@ View contract(const Call& call, const Tracked& a, const std::string& ofA, const 
       return relabelled(call, timesPacked(call, left, b, static_cast<int64_t>(depth)), kept + width,
                         ofResult);
     }
+  }
+  if (isStackOfMatrices(call, b) && summed.size() == 1) {
+    const size_t width = ofB.find_last_not_of(ofA);
+    const size_t depth = ofB.find(summed);
+    require(width != std::string::npos, "its weights are no matrix, or the model writes to them");
+    const size_t stack = 3 - width - depth;
+    std::erase(kept, ofB[stack]);
+    kept += ofB[stack];
+    const View left = relabelled(call, factorOf(call, a), ofA, kept + summed);
+    return relabelled(
+        call, timesStack(call, left, b, static_cast<int64_t>(stack), static_cast<int64_t>(depth)),
+        kept + ofB[width], ofResult);
   }
   const View left = relabelled(call, factorOf(call, a), ofA, ofResult + summed);
   const View right = relabelled(call, factorOf(call, b), ofB, ofResult + summed);
@@ -183,35 +208,6 @@ Results importTensordot(Call& call) {
   return contract(call, call[0], ofA, call[1], ofB, ofResult);
 }
 
-Results importAttention(Call& call) {
-  require(call.setting("is_causal") == 0 && call.setting("dropout_p") == 0,
-          "it is causal, or drops out");
-  const View query = factorOf(call, call[0]);
-  // Where an operand is empty, torch broadcasts none.
-  const auto leadingSizes = [&](size_t i) {
-    return call[i].tensor().sizes().slice(0, rankOf(call[i]) - 2);
-  };
-  const bool broadcasts = leadingSizes(0) != leadingSizes(1) || leadingSizes(0) != leadingSizes(2);
-  for (size_t i = 0; broadcasts && i < 3; ++i) {
-    for (const Extent& size : call.view(i).sizes) call.to.sizes.forbidZero(size);
-  }
-  View scores = timesView(call, query, swapLastTwo(call, factorOf(call, call[1])));
-  double scale = call.setting("scale");
-  if (call.given("scale") == nullptr)
-    scale = 1 / std::sqrt(static_cast<double>(
-                    call.to.sizes.fix(call.to.sizes.product(query.sizes.back()))));
-  scores = call.map(Operation::Mul, scores, scale);
-  if (const Tracked* mask = call.given("attn_mask")) {
-    const View hiding = mask->dtype() == c10::kBool
-                            ? call.map(Operation::Where, call.floats(*mask), 0.0, -INFINITY)
-                            : call.floats(*mask);
-    scores = call.map(Operation::Add, scores, hiding);
-  }
-  return timesView(call,
-                   softmaxOf(call, scores, scores.rank() - 1, op::Softmax::Kind::ZerosIfAllHidden),
-                   factorOf(call, call[2]));
-}
-
 const OpRows kProductRows{
     {{"linear"}, {importLinear, kMultiplies}},
     {{"matmul", "mm", "bmm", "mv"}, {importMatmul, kMultiplies}},
@@ -219,8 +215,41 @@ const OpRows kProductRows{
     {{"conv1d", "_convolution"}, {importConvolution, kMultiplies}},
     {{"einsum"}, {importEinsum, kMultiplies}},
     {{"tensordot"}, {importTensordot, kMultiplies}},
-    {{"scaled_dot_product_attention"}, {importAttention, kMultiplies}},
 };
 
 }  // namespace
+
+View factorOf(const Call& call, const Tracked& value) {
+  call.to.rounds();
+  View view = call.floats(value);
+  const Value* origin = &call.to.program[view.value];
+  while (origin->is<op::Transpose, op::Reshape, op::Slice, op::Repeat>())
+    origin = &call.to.program[origin->inputs[0]];
+  const auto* input = origin->as<op::Input>();
+  require(input == nullptr || !call.to.isWeight(input->source) ||
+              call.to.sizes.valueOf(origin->axes) <= kMostUnpackedWeights,
+          "its weights are no matrix, or the model writes to them");
+  return view;
+}
+
+View swapLastTwo(const Call& call, const View& view) {
+  return call.to.transposed(view, view.rank() - 2, view.rank() - 1);
+}
+
+View timesView(const Call& call, View left, View right) {
+  const bool hasWidth = right.rank() > 1;
+  // Unlike a product of elements, matmul stretches no size that it sums over.
+  call.to.sizes.equate(left.sizes.back(), right.sizes[right.rank() - (hasWidth ? 2 : 1)]);
+  if (hasWidth && left.rank() > 1) right = call.to.unsqueezed(right, right.rank() - 2);
+  if (hasWidth) left = call.to.unsqueezed(left, left.rank());
+  const int64_t summed = std::max(left.rank(), right.rank()) - (hasWidth ? 2 : 1);
+  return call.to.contracted(left, right, summed, summed);
+}
+
+View layerOf(const Call& call, const View& view, const Tracked& weights, const Tracked* bias) {
+  call.to.rounds();
+  require(isMatrix(call, weights), "its weights are no matrix, or the model writes to them");
+  return timesPacked(call, view, weights, 1, bias);
+}
+
 }  // namespace recfuse::rows

@@ -1,7 +1,7 @@
 // Sums, maxima, and the normalizations that are made of them.
 #include <numeric>
 
-#include "ops/rows/import/op_table.h"
+#include "ops/rows/import/layers.h"
 
 namespace recfuse::rows {
 namespace {
@@ -93,21 +93,24 @@ Results importSoftmax(Call& call) {
 }
 
 Results importLayerNorm(Call& call) {
-  call.to.rounds();
-  View view = call.floats(call[0]);
+  const View view = call.floats(call[0]);
   const std::vector<Extent> shape = call.sizes(1);
-  Dimensions dimensions(shape.size());
-  std::iota(dimensions.begin(), dimensions.end(), view.rank() - std::ssize(shape));
   for (size_t i = 0; i < shape.size(); ++i)
-    call.to.sizes.equate(view.sizes[dimensions[i]], shape[i]);
-  view = call.to.add(op::LayerNorm{call.to.across(view, dimensions), call.setting("eps")},
-                     {view.value}, Number::F32, view.sizes);
-  const Tracked* weight = call.given("weight");
-  const Tracked* bias = call.given("bias");
-  if (weight != nullptr && bias != nullptr)
-    return call.map(Operation::MulAdd, view, call.floats(*weight), call.floats(*bias));
-  if (weight != nullptr) return call.map(Operation::Mul, view, call.floats(*weight));
-  return bias != nullptr ? call.map(Operation::Add, view, call.floats(*bias)) : view;
+    call.to.sizes.equate(view.sizes[view.rank() - shape.size() + i], shape[i]);
+  return layerNormOf(call, view, std::ssize(shape), call.setting("eps"), call.given("weight"),
+                     call.given("bias"));
+}
+
+template <bool Any>
+Results importAnyOrAll(Call& call) {
+  require(
+      call[0].dtype() == c10::kBool && call.given("dim") != nullptr && call.constant("dim").isInt(),
+      "it tests no bools along one dimension");
+  View view = call.to.operand(call[0], c10::kBool);
+  const int64_t dimension = call.dimension("dim", view.rank());
+  view = countOver(call, Any ? view : call.map(Operation::Equal, view, 0.0), {dimension});
+  view = call.map(Any ? Operation::Unequal : Operation::Equal, view, 0.0);
+  return view.rank() > call.result().dim() ? call.to.squeezed(view, dimension) : view;
 }
 
 Results importCosine(Call& call) {
@@ -153,6 +156,8 @@ const OpRows kReductionRows{
     {{"linalg_vector_norm", "norm", "frobenius_norm"}, reduction(normOver)},
     {{"var"}, reduction(varianceOver)},
     {{"std"}, reduction(deviationOver)},
+    {{"any"}, {importAnyOrAll<true>}},
+    {{"all"}, {importAnyOrAll<false>}},
     {{"softmax"}, {importSoftmax<op::Softmax::Kind::Plain>}},
     {{"log_softmax"}, {importSoftmax<op::Softmax::Kind::Log>}},
     {{"cosine_similarity"}, {importCosine}},
@@ -161,6 +166,19 @@ const OpRows kReductionRows{
 };
 
 }  // namespace
+
+View layerNormOf(const Call& call, const View& given, int64_t count, double epsilon,
+                 const Tracked* weight, const Tracked* bias) {
+  call.to.rounds();
+  Dimensions dimensions(count);
+  std::iota(dimensions.begin(), dimensions.end(), given.rank() - count);
+  const View view = call.to.add(op::LayerNorm{call.to.across(given, dimensions), epsilon},
+                                {given.value}, Number::F32, given.sizes);
+  if (weight != nullptr && bias != nullptr)
+    return call.map(Operation::MulAdd, view, call.floats(*weight), call.floats(*bias));
+  if (weight != nullptr) return call.map(Operation::Mul, view, call.floats(*weight));
+  return bias != nullptr ? call.map(Operation::Add, view, call.floats(*bias)) : view;
+}
 
 View softmaxOf(const Call& call, const View& view, int64_t dimension, op::Softmax::Kind kind) {
   call.to.rounds();

@@ -1,5 +1,5 @@
 // Ops that show, repeat, fill or measure.
-#include "ops/rows/import/op_table.h"
+#include "ops/rows/import/layers.h"
 
 namespace recfuse::rows {
 namespace {
@@ -152,9 +152,22 @@ View filled(const Call& call, const std::vector<Extent>& sizes) {
       sizes);
 }
 
+View countFrom(const Call& call, const Tracked& start, double step) {
+  require(std::abs(step) == 1 && call.dtype() == c10::kLong, "it counts in strides, or in floats");
+  Sizes& sizes = call.to.sizes;
+  const auto sign = static_cast<int64_t>(step);
+  const Axis first = sizes.product(call.integer(start));
+  const Axis count =
+      sizes.sum({{sign, sizes.product(call.integer(*call.given("end")))}, {-sign, first}});
+  return call.map(sign > 0 ? Operation::Add : Operation::Sub, call.to.valueOfSize({first}),
+                  positionsAlong(call, {sizes.asSize(count)}, 0, 1));
+}
+
 Results importArange(Call& call) {
   const Tracked* step = call.given("step");
-  require(call.setting("start") == 0, "it does not count up from 0");
+  const Tracked* start = call.given("start");
+  if (start != nullptr && (!start->isKnown() || call.setting("start") != 0))
+    return countFrom(call, *start, step != nullptr ? call.setting("step") : 1);
   const EvenOffsets even{call.size(*call.given("end")),
                          step != nullptr ? call.size(*step) : Extent{Axis{}}};
   require(call.to.sizes.valueOf(even.length) > 0, "it does not count up from 0");

@@ -1,6 +1,7 @@
 #include "ops/rows/import/importer.h"
 
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <numeric>
 
@@ -118,6 +119,10 @@ std::vector<Tracked> Importer::call(const OpCall& given,
   askTorch([&] {
     torch::jit::Stack twins =
         c10::fmap(call.arguments, [](const Tracked& each) { return each.twin; });
+    for (size_t i = 1; row.has(kTakesPositions) && i < twins.size(); ++i) {
+      if (twins[i].isTensor() && !call[i].settledBy) twins[i] = at::zeros_like(call[i].tensor());
+    }
+    if (row.has(kTakesLengths)) twins[1] = at::zeros_like(call[1].tensor()).add(1);
     makesTwin ? call.op.schema().checkAndNormalizeInputs<c10::Type>(twins)
               : void(call.twins = invoke(call.op, std::move(twins), given.results));
   });
@@ -171,10 +176,6 @@ Program Importer::finish() {
   Signature& signature = program.signature;
   sizes.finish(signature);
   const auto finish = [&](Axis& axis) { axis = sizes.finished(axis); };
-  // When a packed weight changes, so does the cache that holds the program.
-  std::erase_if(signature.tensors, [&](const ExpectedTensor& tensor) {
-    return !tensor.isRead && sources_[tensor.source].kind == Source::Kind::PackedWeight;
-  });
   for (ExpectedTensor& tensor : signature.tensors) std::ranges::for_each(tensor.sizes, finish);
   for (ExpectedNumber& number : signature.numbers) finish(number.value);
   for (Jagged& jagged : signature.jaggeds) finish(jagged.rows);

@@ -68,8 +68,9 @@ ExpectedTensor& Importer::expected(const Whole& whole) {
 
 std::optional<int> Importer::packable(const Tracked& value) const {
   const auto* whole = value.as<Whole>();
-  const bool packs = whole != nullptr && whole->copies.isOne() &&
-                     sources_[whole->source].kind == Source::Kind::PackedWeight &&
+  if (whole == nullptr || !whole->copies.isOne()) return std::nullopt;
+  const Source::Kind kind = sources_[whole->source].kind;
+  const bool packs = (kind == Source::Kind::PackedWeight || kind == Source::Kind::ScoredWeight) &&
                      value.dtype() == c10::kFloat;
   return packs ? std::optional(whole->source) : std::nullopt;
 }

@@ -64,9 +64,6 @@ bool isInteger(const c10::IValue& twin);
 inline Declined computesIn(c10::ScalarType dtype) {
   return Declined{fmt::format("it computes in {}", c10::toString(dtype))};
 }
-// For a float table.
-Tracked lookUpIn(const Call& call, const Tracked& table, const Tracked& ids);
-View softmaxOf(const Call& call, const View& view, int64_t dimension, op::Softmax::Kind kind);
 
 enum OpTrait : uint16_t {
   // It shows, repeats or measures. A program takes it in only for the sake of a later call. The
@@ -90,6 +87,10 @@ enum OpTrait : uint16_t {
   kTrustsBounds = 1U << 9,
   // It would raise on the twins of its arguments, so `import` checks those, and makes its own.
   kMakesTwin = 1U << 10,
+  // It raises for a bad position in a later argument, so the twin of that is zeros.
+  kTakesPositions = 1U << 11,
+  // The same for a length of 0 in its second argument, whose twin is ones.
+  kTakesLengths = 1U << 12,
 };
 
 struct OpRow {

@@ -124,7 +124,7 @@ RowsPlan RowsPlan::read(PlanReader& reader) {
                 .exact = reader.version() >= 2 && reader.flag("exactness")};
   plan.sources.resize(reader.count("source count"));
   for (Source& source : plan.sources) {
-    source = {reader.choice("source kind", Source::Kind::Integers),
+    source = {reader.choice("source kind", Source::Kind::ScoredWeight),
               reader.index("source", kMaxPlanItems)};
     if (source.kind == Source::Kind::Integers) source.integers = readIntegers(reader);
     if (reader.version() >= 2) source.sample = readSample(reader);

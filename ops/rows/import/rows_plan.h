@@ -14,9 +14,10 @@ struct Source {
     PackedWeight,  // the cache is made anew when this one changes
     Request,
     Input,
-    Other,     // an int, or the table of one of torch.ao's bags
-    Length,    // as Other; only plans of version 1 have it
-    Integers,  // a tensor that the plan itself holds
+    Other,         // an int, or the table of one of torch.ao's bags
+    Length,        // as Other; only plans of version 1 have it
+    Integers,      // a tensor that the plan itself holds
+    ScoredWeight,  // items that are scored where they lie, so an update costs nothing
   };
   Kind kind = Kind::Input;
   size_t index = 0;  // in the op's argument for that kind
@@ -24,7 +25,7 @@ struct Source {
   // An int or a meta tensor like a sample's, for which the first program is made. Else None.
   c10::IValue sample;
 
-  bool isWeight() const { return kind <= Kind::PackedWeight; }
+  bool isWeight() const { return kind <= Kind::PackedWeight || kind == Kind::ScoredWeight; }
 };
 
 // Whether a plan can hold the value as a sample.

@@ -22,6 +22,7 @@ TensorOrTable tensorIn(const c10::IValue& value);
 // Why a request that has a program's signature is still left to torch. Null if it is not.
 using Obstacle = const char*;
 inline constexpr Obstacle kBadId = "an id is not in its table";
+inline constexpr Obstacle kBadPosition = "a position or a length is out of range";
 inline constexpr Obstacle kBadCast = "a float is too large for an integer";
 
 class Binding {

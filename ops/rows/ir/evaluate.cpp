@@ -6,48 +6,13 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/where.h>
 
 #include <algorithm>
 
+#include "ops/rows/ir/tensor_ops.h"
+
 namespace recfuse::rows {
 namespace {
-
-using at::Tensor;
-
-Tensor mapTensors(Operation operation, const std::vector<Tensor>& x) {
-  switch (operation) {
-    case Operation::Add:
-    case Operation::AddInOrder: return x[0].add(x[1]);
-    case Operation::Sub: return x[0].sub(x[1]);
-    case Operation::Mul: return x[0].mul(x[1]);
-    case Operation::Div: return x[0].div(x[1]);
-    case Operation::Remainder: return x[0].remainder(x[1]);
-    case Operation::Max: return x[0].maximum(x[1]);
-    case Operation::FirstMax: return at::where(x[1].gt(x[0]), x[1], x[0]);
-    case Operation::Min: return x[0].minimum(x[1]);
-    case Operation::Less: return x[0].lt(x[1]);
-    case Operation::AtMost: return x[0].le(x[1]);
-    case Operation::Equal: return x[0].eq(x[1]);
-    case Operation::Unequal: return x[0].ne(x[1]);
-    case Operation::Prelu: return at::where(x[0].gt(0), x[0], x[0].mul(x[1]));
-    case Operation::Pow: return x[0].pow(x[1]);
-    case Operation::Where: return at::where(x[0].ne(0), x[1], x[2]);
-    case Operation::MulAdd: return x[2].addcmul(x[0], x[1]);
-    case Operation::Normalize: return x[3].addcmul(x[0].sub(x[1]), x[2]);
-    case Operation::Relu: return x[0].relu();
-    case Operation::Abs: return x[0].abs();
-    case Operation::Sqrt: return x[0].sqrt();
-    case Operation::Exp: return x[0].exp();
-    case Operation::Expm1: return x[0].expm1();
-    case Operation::Log: return x[0].log();
-    case Operation::Log1p: return x[0].log1p();
-    case Operation::Tanh: return x[0].tanh();
-    case Operation::Erf: return x[0].erf();
-    case Operation::Sigmoid: break;
-  }
-  return x[0].sigmoid();
-}
 
 // One position after the other. The axis must not be empty.
 Tensor reduceInOrder(Operation operation, const Tensor& tensor, int64_t axis) {
@@ -102,12 +67,26 @@ class Evaluator {
     return at::cat(c10::fmap(in_, [&](const Tensor& piece) { return piece.expand(sizes); }),
                    own.axis);
   }
-  Tensor make(const op::Cast& /*own*/) const {
-    if (in_[0].is_floating_point() && value_->type != Number::F32)
-      require(in_[0].abs().lt(std::ldexp(1, bitsOf(value_->type) - 1)).all().item<bool>(),
-              kBadCast);
+  Tensor make(const op::Take& own) const {
+    std::vector<int64_t> sizes = sizes_;
+    sizes[own.axis] = -1;
+    return in_[0].expand(sizes).gather(own.axis, in_[1].expand(sizes_));
+  }
+  Tensor make(const op::Scatter& own) const { return scatterTensors(in_[0], in_[1], own.value); }
+  Tensor make(const op::Check& /*own*/) const {
+    require(in_[0].ne(0).all().item<bool>(), kBadPosition);
     return in_[0];
   }
+  Tensor make(const op::Attend& own) const { return attendTensors(own, in_, lookUp_); }
+  Tensor make(const op::Recur& own) const {
+    return recurTensors(own, in_, own.matrix.from(source(own.matrix.source)));
+  }
+  Tensor make(const op::Best& own) const {
+    return bestOfTensors(own, in_, own.items ? source(own.items->source) : Tensor(), sizes_.back(),
+                         lookUp_);
+  }
+  Tensor make(const op::Unpack& /*own*/) const { return unpackTensor(in_[0], value_->type); }
+  Tensor make(const op::Cast& /*own*/) const { return castTensor(in_[0], value_->type); }
   Tensor make(const op::Map& own) const { return mapTensors(own.operation, in_); }
   Tensor make(const op::Reduce& own) const {
     const std::vector<int64_t> axes = wide(own.axes);
@@ -119,9 +98,8 @@ class Evaluator {
   Tensor make(const op::Contract& own) const { return in_[0].mul(in_[1]).sum(own.axis, true); }
   Tensor make(const op::Softmax& own) const {
     if (own.kind == op::Softmax::Kind::Log) return in_[0].log_softmax(own.axis);
-    Tensor shares = in_[0].softmax(own.axis);
-    if (own.kind == op::Softmax::Kind::Plain) return shares;
-    return shares.masked_fill(in_[0].eq(-INFINITY).all(own.axis, true), 0);
+    return own.kind == op::Softmax::Kind::Plain ? in_[0].softmax(own.axis)
+                                                : safeSoftmax(in_[0], own.axis);
   }
   Tensor make(const op::LayerNorm& own) const {
     const Tensor all = in_[0].to(c10::kDouble);
@@ -218,6 +196,7 @@ class Evaluator {
   const Program& program_;
   const Binding& binding_;
   SourceValues sources_;
+  LookUp lookUp_ = [this](const Table& table, const Tensor& ids) { return lookUp(table, ids); };
   std::vector<Tensor> results_;
   // Of the value at hand.
   const Value* value_ = nullptr;

@@ -34,6 +34,8 @@ enum class Operation : uint8_t {
   Log1p,
   Tanh,
   Erf,
+  Gelu,
+  Silu,
   Sigmoid,
 };
 

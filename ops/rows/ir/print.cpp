@@ -17,6 +17,28 @@ std::string idsOf(std::span<const ValueId> ids, const char* between = ", %") {
   return ids.empty() ? "" : fmt::format("%{}", fmt::join(ids, between));
 }
 
+// On lines of their own. The nodes are e0, e1 and so on.
+std::string describe(const Expression& nodes, const Value& value) {
+  using Kind = ExpressionNode::Kind;
+  constexpr std::array kNames{"dot",    "",        "",        "cast",
+                              "lookup", "softmax", "softmax", "best interest of"};
+  const auto nameOfNode = [&](int at) {
+    return nodes[at].kind == Kind::Operand ? fmt::format("%{}", value.inputs[nodes[at].operand])
+                                           : fmt::format("e{}", at);
+  };
+  std::string text;
+  for (int at = 0; at < std::ssize(nodes); ++at) {
+    const ExpressionNode& node = nodes[at];
+    if (node.kind == Kind::Operand) continue;
+    text += fmt::format(
+        "\n    e{} = {}{}{}{}", at,
+        node.kind == Kind::Map ? nameOf(node.operation) : kNames.at(static_cast<size_t>(node.kind)),
+        node.kind == Kind::Lookup ? fmt::format(" in s{}", node.table.source) : "",
+        node.inputs.empty() ? "" : " ", fmt::join(c10::fmap(node.inputs, nameOfNode), ", "));
+  }
+  return text;
+}
+
 std::string describe(const Program& program, const Value& value) {
   const std::string inputs = idsOf(value.inputs);
   const auto along = [&](const char* name, const auto& axes) {
@@ -48,6 +70,29 @@ std::string describe(const Program& program, const Value& value) {
           },
           [&](const op::Pick& own) { return along("pick", own.axis); },
           [&](const op::Concat& own) { return along("concat", own.axis); },
+          [&](const op::Take& own) { return along("take", own.axis); },
+          [&](const op::Scatter& own) {
+            return fmt::format("scatter {} into {}", own.value, inputs);
+          },
+          [&](const op::Check&) { return "check " + inputs; },
+          [&](const op::Attend& own) {
+            return fmt::format(
+                "attend {}{}{}{}", idsOf(std::span(value.inputs).first(op::Attend::FirstOperand)),
+                own.hidesLater ? ", without later keys" : "",
+                own.hidesOutside ? ", within the window" : "", describe(own.weights, value));
+          },
+          [&](const op::Recur& own) {
+            return fmt::format("{} {}, {}{}", own.isLstm ? "lstm" : "gru", inputs,
+                               nameOf(own.matrix), own.reversed ? ", backwards" : "");
+          },
+          [&](const op::Best& own) {
+            return fmt::format(
+                "best of {} for %{}{}{}",
+                own.items ? fmt::format("the items of s{}", own.items->source) : "the scores",
+                value.inputs[0], own.ifSeen ? fmt::format(", who saw %{}", value.inputs[1]) : "",
+                describe(own.scores, value));
+          },
+          [&](const op::Unpack&) { return "unpack " + inputs; },
           [&](const op::Cast&) { return "cast " + inputs; },
           [&](const op::Map& own) { return fmt::format("{} {}", nameOf(own.operation), inputs); },
           [&](const op::Reduce& own) { return "reduce " + along(nameOf(own.operation), own.axes); },
@@ -82,7 +127,17 @@ std::string describe(const Change& change) {
     case Change::Kind::Everywhere: return "everywhere";
     case Change::Kind::Length: return fmt::format("within the lengths of %{}", change.value);
     case Change::Kind::Elements: return fmt::format("with %{}", change.value);
-    default: return fmt::format("at %{}{}", change.value, change.shift > 0 ? " + 1" : "");
+    case Change::Kind::Unlike:
+      return fmt::format("where %{} is not {}", change.value, change.shift);
+    case Change::Kind::Named: return fmt::format("those in %{}", change.value);
+    case Change::Kind::Changing: return "those that change";
+    case Change::Kind::Start: return "all before";
+    default:
+      return fmt::format("{} %{}{}",
+                         change.kind == Change::Kind::Threshold ? "at"
+                         : change.kind == Change::Kind::Before  ? "those before"
+                                                                : "those from",
+                         change.value, change.shift > 0 ? " + 1" : "");
   }
 }
 
@@ -117,10 +172,10 @@ std::string describe(const Signature& signature, const std::set<int>& batches) {
 
 const char* nameOf(Operation operation) {
   static constexpr std::array kNames{
-      "add",       "add_in_order", "sub",     "mul",       "div",   "remainder", "max",
-      "first_max", "min",          "less",    "at_most",   "equal", "unequal",   "prelu",
-      "pow",       "where",        "mul_add", "normalize", "relu",  "abs",       "sqrt",
-      "exp",       "expm1",        "log",     "log1p",     "tanh",  "erf",       "sigmoid"};
+      "add",     "add_in_order", "sub",     "mul",   "div",     "remainder", "max",   "first_max",
+      "min",     "less",         "at_most", "equal", "unequal", "prelu",     "pow",   "where",
+      "mul_add", "normalize",    "relu",    "abs",   "sqrt",    "exp",       "expm1", "log",
+      "log1p",   "tanh",         "erf",     "gelu",  "silu",    "sigmoid"};
   static_assert(kNames.size() == static_cast<size_t>(Operation::Sigmoid) + 1);
   return kNames[static_cast<size_t>(operation)];
 }
@@ -152,6 +207,8 @@ std::string nameOf(const WeightMatrix& matrix) {
     rows +=
         fmt::format("{}{}{}:{}", rows.empty() ? "" : ", ", sign < 0 ? "minus " : "", first, end);
   }
+  if (matrix.stack != kNone)
+    rows = fmt::format("matrix {}{}{}", matrix.layer, rows.empty() ? "" : ", ", rows);
   return fmt::format("s{}{}", matrix.source, rows.empty() ? "" : "[" + rows + "]");
 }
 
@@ -163,16 +220,20 @@ std::string toText(const Program& program) {
     for (const Axis& axis : value.axes) {
       if (axis.isBatch) batches.insert(axis.variable);
     }
-    values += fmt::format("%{}: {}{} = {}\n", id, nameOf(value.type), namesOf(value.axes),
-                          describe(program, value));
+    values += fmt::format(
+        "%{}: {}{} = {}{}\n", id, nameOf(value.type), namesOf(value.axes), describe(program, value),
+        value.limit > 0 ? fmt::format(", expected within {:g}", value.limit) : "");
   }
   std::string text = describe(program.signature, batches);
   for (const History& history : program.histories) {
-    const auto changes =
-        c10::fmap(history.changes, [](const Change& each) { return describe(each); });
-    text += fmt::format("{}: {} positions, which change {}\n", nameOf(history.size),
+    std::vector<std::string> changes;
+    std::vector<std::string> window;
+    for (const Change& each : history.changes)
+      (each.isOfWindow() ? window : changes).push_back(describe(each));
+    text += fmt::format("{}: {} positions, which change {}{}{}\n", nameOf(history.size),
                         nameOf(Axis{history.size.width, history.size.variable}),
-                        changes.empty() ? "nowhere" : fmt::to_string(fmt::join(changes, " and ")));
+                        changes.empty() ? "nowhere" : fmt::to_string(fmt::join(changes, " and ")),
+                        window.empty() ? "" : ". Its window: ", fmt::join(window, ", "));
   }
   return fmt::format(
       "{}{}return {}\n", text, values,

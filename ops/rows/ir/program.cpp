@@ -5,10 +5,38 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace recfuse::rows {
+namespace {
 
-at::Tensor WeightMatrix::given(const at::Tensor& weights) const {
+// For the ops that find their own way along an axis. `uses` starts with each axis by itself.
+void setSequenceUses(const Value& value, size_t input, const Axes& axes,
+                     std::vector<AxisUse>& uses) {
+  using enum AxisUse::Kind;
+  const int last = static_cast<int>(uses.size()) - 1;
+  for (int i = 0; i <= last; ++i) uses[i].needsRow = !axes[i].isBatch;
+  if (const auto* take = value.as<op::Take>()) {
+    uses[take->axis] = {input == 0 ? Takes : Rearranges};
+  } else if (const auto* attend = value.as<op::Attend>()) {
+    const bool isPair = std::ranges::any_of(attend->weights, [&](const ExpressionNode& node) {
+      return node.isPair && node.operand == static_cast<int>(input);
+    });
+    uses[last - 2].needsRow = isPair;
+    uses[last - 1] = {Sums, last - 1, isPair};
+    uses[last] = {Rearranges};
+  } else {
+    uses[last] = {Rearranges};
+    if (value.is<op::Recur>()) uses[last - 1] = {Scans, last - 1};
+    const auto* best = value.as<op::Best>();
+    if (best != nullptr && best->items) uses[last - 1] = {Rearranges};
+  }
+}
+
+}  // namespace
+
+at::Tensor WeightMatrix::given(const at::Tensor& all) const {
+  const at::Tensor weights = stack != kNone ? all.select(stack, layer) : all;
   return transposed ? weights.flatten(1).t() : weights.reshape({weights.size(0), -1});
 }
 
@@ -94,6 +122,27 @@ ValueId Program::map(Operation operation, std::vector<ValueId> operands) {
   return add({op::Map{operation}, std::move(operands), type, std::move(axes)});
 }
 
+ValueId Program::arranged(ValueId input, const std::vector<int>& places, int rank) {
+  std::vector<int> order(places.size());
+  std::iota(order.begin(), order.end(), 0);
+  Axes axes(rank);
+  std::vector<int> placed;
+  for (const int i : order) {
+    if (values[input].axes[i].isOne()) continue;
+    axes[places[i]] = values[input].axes[i];
+    placed.push_back(places[i]);
+  }
+  if (!std::ranges::is_sorted(placed))
+    std::ranges::stable_sort(order, {}, [&](int i) { return places[i]; });
+  return reshape(transpose(input, std::move(order)), std::move(axes));
+}
+
+ValueId Program::take(ValueId input, int axis, ValueId positions) {
+  Axes axes = commonAxes(std::array{input, positions});
+  axes[axis] = values[positions].axes[axis];
+  return add({op::Take{axis}, {input, positions}, values[input].type, std::move(axes)});
+}
+
 Axes Program::commonAxes(std::span<const ValueId> ids) const {
   Axes axes = values[ids[0]].axes;
   for (const ValueId id : ids) {
@@ -148,6 +197,10 @@ std::vector<AxisUse> usesOf(const Program& program, const Value& value, size_t i
   const auto* transpose = value.as<op::Transpose>();
   for (int i = 0; i < std::ssize(uses); ++i)
     uses[transpose != nullptr ? transpose->order[i] : i].result = i;
+  if (value.is<op::Take, op::Scatter, op::Attend, op::Recur, op::Best>()) {
+    setSequenceUses(value, input, axes, uses);
+    return uses;
+  }
   std::visit(
       [&]<class Kind>(const Kind& own) {
         if constexpr (requires { own.axes; }) {

@@ -4,21 +4,16 @@
 // repeated as far as the result needs. Nothing here knows a processor, or a size of the request.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <variant>
 
-#include "ops/rows/ir/operation.h"
+#include "ops/rows/ir/expression.h"
 #include "ops/rows/ir/signature.h"
 
 namespace recfuse::rows {
 
 using ValueId = int;
-
-struct Table {
-  int source = kNone;
-  // A quantized row ends with its scale and its bias, as in torch.ao.
-  Number type = Number::F32;
-};
 
 struct WeightMatrix {
   // Row `row` takes row `from` of the weights, with this sign.
@@ -30,6 +25,9 @@ struct WeightMatrix {
   int source = kNone;
   bool transposed = false;  // the weights have a row for each output
   std::vector<Term> terms;  // empty for the weights as they are
+  // For weights that are a stack of matrices: the dimension of the stack, and which of them.
+  int64_t stack = kNone;
+  int64_t layer = 0;
 
   // With a row for each input, and without the terms.
   at::Tensor given(const at::Tensor& weights) const;
@@ -78,6 +76,17 @@ struct Concat {
   int axis;
 };
 
+// The positions that its second input names. That has no axes but the batch and this one.
+struct Take {
+  int axis;
+};
+// Along the last axis, `value` replaces the elements that its second input names.
+struct Scatter {
+  float value;
+};
+// Its input, of which no element may be 0. If one is, torch raises.
+struct Check {};
+
 struct Cast {};
 struct Map {
   Operation operation;
@@ -114,9 +123,47 @@ struct Product {
   std::optional<bool> neededIf;
 };
 
+// The exponential of a float that is this much below 0 is 0.
+inline constexpr float kUnderflow = 104;
+// The last three axes are queries, keys and columns. The result is the sum, over the keys, of
+// weights times values. The weights follow from the dot products of queries and keys.
+struct Attend {
+  enum Input : uint8_t { Queries, Keys, Values, QueryPositions, FirstOperand };
+  Expression weights;
+  // Keys that are proven to have a weight of 0: those after their query, and those outside the
+  // window of their history.
+  bool hidesLater = false;
+  bool hidesOutside = false;
+  // No such key has a higher score. Under a softmax, the proof needs another that is far above it.
+  float ceiling = -INFINITY;
+};
+// The last two axes are positions and columns. The result has the state after each position, which
+// for an LSTM is its output and then its cell. Positions past a length are zeros.
+struct Recur {
+  enum Input : uint8_t { Gates, Bias, Start, Lengths };
+  WeightMatrix matrix;
+  bool isLstm = false;
+  bool reversed = false;
+};
+// The best of the last axis, in order. Each is an integer that holds its score and its position.
+// With `items`, the scores are an expression of dot products. The last two axes of the queries are
+// then interests and columns, and those of the operands, interests and items.
+struct Best {
+  enum Input : uint8_t { Queries, Seen };
+  int64_t itemCount;
+  std::optional<WeightMatrix> items;
+  int64_t firstItem = 0;
+  Expression scores;
+  // If given, the score of the items that the second input names.
+  std::optional<float> ifSeen;
+};
+// The scores or the positions in a result of Best, by its type.
+struct Unpack {};
+
 // It adds the axis of the table's columns.
 struct Lookup {
   Table table;
+  bool isInRange = false;  // whatever the request
 };
 // [rows, positions, columns] of a jagged tensor. If its items are the table, they are its rows.
 struct Pad {
@@ -140,7 +187,8 @@ struct Pool {
 using Op = std::variant<op::Input, op::Literal, op::SizeOf, op::Positions, op::Transpose,
                         op::Reshape, op::Repeat, op::Slice, op::Pick, op::Concat, op::Cast, op::Map,
                         op::Reduce, op::Contract, op::Softmax, op::LayerNorm, op::BatchNorm,
-                        op::Product, op::Lookup, op::Pad, op::Pool>;
+                        op::Product, op::Lookup, op::Pad, op::Pool, op::Take, op::Scatter,
+                        op::Check, op::Attend, op::Recur, op::Best, op::Unpack>;
 
 struct Value {
   Op op;
@@ -148,6 +196,9 @@ struct Value {
   // Ops compute in F32 and I64. A bool is 0 or 1 in any type.
   Number type = Number::F32;
   Axes axes;
+  // If not 0, the proofs behind what is skipped take it that no element is larger, or for a
+  // softmax, that its largest input is not. A row of the batch in which one is, skips nothing.
+  float limit = 0;
 
   template <class Kind>
   const Kind* as() const {
@@ -158,31 +209,47 @@ struct Value {
     return (std::holds_alternative<Kinds>(op) || ...);
   }
   int rank() const { return static_cast<int>(axes.size()); }
-  // It raises for a bad id, whether or not its rows are needed.
   bool readsTable() const { return is<op::Lookup, op::Pad, op::Pool>(); }
+  // Such as for a bad id, whether or not its rows are needed.
+  bool mayRaise() const {
+    const auto* lookup = as<op::Lookup>();
+    return lookup != nullptr ? !lookup->isInRange : is<op::Pad, op::Pool, op::Check>();
+  }
+  bool hasBatch() const { return std::ranges::any_of(axes, &Axis::isBatch); }
   // Those of a product, without its mask.
   std::span<const ValueId> operands() const;
 };
 
-// Where a position of a history may differ from the one before it.
+// Where a position of a history may differ from the one before it, or what its window holds.
 struct Change {
   enum class Kind : uint8_t {
     Everywhere,
     Length,     // up to the length of the rows that `value` pads
     Elements,   // where the elements of `value` do
     Threshold,  // at the position `value` + `shift`
+
+    Unlike,    // the positions where `value` is not `shift`
+    Before,    // those before `value` + `shift`
+    From,      // those from there on
+    Named,     // those in `value`
+    Changing,  // those between the first change and the last
+    Start,     // all before the others that it holds
   };
   Kind kind = Kind::Everywhere;
   ValueId value = kNone;
   int64_t shift = 0;
 
   bool operator==(const Change&) const = default;
+  bool isOfWindow() const { return kind >= Kind::Unlike; }
 };
 
 // An axis whose equal positions at either end are computed once.
 struct History {
   Axis size;
   std::vector<Change> changes;
+  // If given, each row of this batch has a window. Positions outside it may differ, but in nothing
+  // that is read, so they count as equal. What has no batch is computed for all positions.
+  int windowedBatch = kNone;
 };
 
 struct Output {
@@ -217,6 +284,10 @@ struct Program {
   // For pieces of fixed widths, if `length` is not given.
   ValueId concat(std::vector<ValueId> pieces, int axis, std::optional<Axis> length = std::nullopt);
   ValueId map(Operation operation, std::vector<ValueId> operands);
+  // With `rank` axes. Axis i goes to places[i], or if that is kNone, has a width of 1.
+  ValueId arranged(ValueId input, const std::vector<int>& places, int rank);
+  // `positions` has any rank, and its axis `axis` is its only one but a batch.
+  ValueId take(ValueId input, int axis, ValueId positions);
 
   // The axes that the values are repeated to.
   Axes commonAxes(std::span<const ValueId> ids) const;
@@ -228,10 +299,14 @@ struct AxisUse {
     Each,        // each position by itself, for the same position of the result
     Sums,        // all positions alike
     Rearranges,  // it picks, joins or regroups them, or each has a weight of its own
+    Scans,       // in order, each with those before it
+    Takes,       // a few that the request names
   };
   Kind kind = Kind::Each;
   // The axis of the result, if there is one.
   int result = kNone;
+  // It cannot read the axis as a history.
+  bool needsRow = false;
 };
 std::vector<AxisUse> usesOf(const Program& program, const Value& value, size_t input);
 

@@ -26,7 +26,7 @@ struct ExpectedTensor {
   Axes sizes;
   uint64_t layout = 0;
   bool isTable = false;  // its rows may lie apart
-  bool isRead = false;   // if not, it is only packed or measured
+  bool isRead = false;   // if not, it is only packed, scored or measured
 };
 
 struct ExpectedNumber {

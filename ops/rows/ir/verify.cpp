@@ -44,31 +44,43 @@ class Verifier {
     const auto* map = value_.as<op::Map>();
     const bool isLeaf =
         value_.is<op::Input, op::Literal, op::SizeOf, op::Positions, op::Pad, op::Pool>();
-    check(map != nullptr              ? count == operandsOf(map->operation)
-          : value_.is<op::Concat>()   ? count > 1
-          : value_.is<op::Product>()  ? count >= 1 && count <= 3
-          : value_.is<op::Contract>() ? count == 2
-                                      : count == (isLeaf ? 0 : 1),
+    check(map != nullptr                                     ? count == operandsOf(map->operation)
+          : value_.is<op::Concat>()                          ? count > 1
+          : value_.is<op::Product>()                         ? count >= 1 && count <= 3
+          : value_.is<op::Contract, op::Take, op::Scatter>() ? count == 2
+          : value_.is<op::Attend>()                          ? count >= op::Attend::FirstOperand
+          : value_.is<op::Recur>()                           ? count == op::Recur::Lengths + 1
+          : value_.is<op::Best>()                            ? count >= 1
+                                                             : count == (isLeaf ? 0 : 1),
           "has the wrong number of inputs");
   }
 
   void checkOperand(size_t i) const {
     const bool looksUp = value_.is<op::Lookup>();
-    check(value_.is<op::Cast>() || input(i).type == (looksUp ? Number::I64 : value_.type),
+    const bool readsPositions = looksUp || (value_.is<op::Take, op::Scatter>() && i == 1) ||
+                                (value_.is<op::Recur>() && i == op::Recur::Lengths);
+    check(value_.is<op::Cast, op::Attend, op::Best, op::Unpack>() ||
+              input(i).type == (readsPositions ? Number::I64 : value_.type),
           "reads another type");
     check(value_.is<op::Reshape>() || input(i).rank() + (looksUp ? 1 : 0) == value_.rank(),
           "reads another rank");
-    const bool repeats = value_.is<op::Repeat, op::Map, op::Concat, op::Contract, op::Product>();
+    const bool repeats = value_.is<op::Repeat, op::Map, op::Concat, op::Contract, op::Product,
+                                   op::Take, op::Scatter, op::Attend, op::Recur, op::Best>();
     const std::vector<AxisUse> uses = usesOf(program_, value_, i);
     for (size_t at = 0; at < uses.size(); ++at) {
       const Axis& axis = input(i).axes[at];
-      const auto [kind, result] = uses[at];
+      const auto [kind, result, needsRow] = uses[at];
+      check(!needsRow || axis.history == kNone || axis.isOne(), "reads a history within a row");
       if (kind == AxisUse::Kind::Each) {
-        check(result == kNone || axis == value_.axes[result] || (repeats && axis.isOne()),
+        // An op that reads an axis within the row may be where it becomes a history.
+        const auto isAlike = [&](const Axis& own) {
+          return needsRow ? axis.width == own.width && axis.variable == own.variable : axis == own;
+        };
+        check(result == kNone || isAlike(value_.axes[result]) || (repeats && axis.isOne()),
               "reads another axis than it has");
       } else {
         check(!axis.isBatch, "mixes the rows of a batch");
-        check(kind == AxisUse::Kind::Sums || axis.history == kNone, "rearranges a history");
+        check(kind != AxisUse::Kind::Rearranges || axis.history == kNone, "rearranges a history");
       }
     }
   }
@@ -107,6 +119,24 @@ class Verifier {
     for (const Axis& axis : program_[value_.inputs.back()].axes)
       check(axis.isOne() || (!axis.isInRow() && std::ranges::count(value_.axes, axis) == 1),
             "has a mask with other rows");
+  }
+  void checkOp(const op::Attend& attend) const {
+    const int last = value_.rank() - 1;
+    const Axes& keys = input(op::Attend::Keys).axes;
+    check(input(op::Attend::Queries).axes[last] == keys[last] && keys[last].isFixed() &&
+              input(op::Attend::Values).axes[last - 1] == keys[last - 1],
+          "has queries, keys and values that do not fit");
+    checkExpression(attend.weights);
+  }
+  void checkOp(const op::Best& best) const { checkExpression(best.scores); }
+  void checkExpression(const Expression& nodes) const {
+    for (int at = 0; at < std::ssize(nodes); ++at) {
+      for (const int read : nodes[at].inputs) check(read < at, "reads a later node");
+      check(nodes[at].kind != ExpressionNode::Kind::Operand ||
+                (nodes[at].operand < std::ssize(value_.inputs) &&
+                 input(nodes[at].operand).type == nodes[at].type),
+            "lacks an operand");
+    }
   }
   template <class Kind>
   void checkOp(const Kind& /*other*/) const {}

@@ -7,7 +7,7 @@
 #include <map>
 #include <numeric>
 
-#include "ops/rows/optimize/optimize.h"
+#include "ops/rows/optimize/dependence.h"
 
 namespace recfuse::rows {
 namespace {
@@ -28,13 +28,17 @@ struct Trail {
   bool isLookedUp = false;
   bool isOfRequest = false;
   bool hasColumns = false;
+  // Something attends or recurs along it, so equal positions give different results.
+  bool isScanned = false;
 
   bool gainsFromSkipping() const {
-    return isPadded ||
+    return isPadded || isScanned ||
            (isMultiplied && isOfRequest && (!size.isFixed() || size.width >= kShortestHistory));
   }
   bool isWanted() const { return gainsFromSkipping() || (!size.isFixed() && hasColumns); }
-  auto rank() const { return std::tuple(!isPadded, !isMultiplied, !isLookedUp, places[0]); }
+  auto rank() const {
+    return std::tuple(!isScanned, !isPadded, !isMultiplied, !isLookedUp, places[0]);
+  }
 };
 
 class HistoryFinder {
@@ -97,7 +101,10 @@ class HistoryFinder {
 
   void link(ValueId id) {
     forEachUse(id, [&](ValueId input, int at, AxisUse use) {
-      if (use.result == kNone) return;
+      // An operand with both queries and keys is read by position, wherever those are.
+      const bool isPair =
+          program_[id].is<op::Attend>() && use.needsRow && at + 3 >= program_[id].rank();
+      if (use.result == kNone || isPair) return;
       parents_[rootOf(firstSlot_[id] + use.result)] = rootOf(firstSlot_[input] + at);
       isCarried_[firstSlot_[id] + use.result] = true;
     });
@@ -122,7 +129,8 @@ class HistoryFinder {
       trail.places.emplace_back(id, at);
       trail.hasColumns |= std::any_of(value.axes.begin() + at + 1, value.axes.end(), isColumns);
       if (at + 1 == value.rank() &&
-          (value.readsTable() || value.is<op::Product, op::BatchNorm>())) {
+          (value.readsTable() ||
+           value.is<op::Product, op::BatchNorm, op::Scatter, op::Attend, op::Recur, op::Best>())) {
         trail.obstacle = "each has weights of its own";
         continue;
       }
@@ -139,8 +147,11 @@ class HistoryFinder {
     std::vector<Trail*> met;
     forEachUse(id, [&](ValueId input, int at, AxisUse use) {
       Trail& trail = trailOf(input, at);
-      if (use.kind == AxisUse::Kind::Rearranges)
+      if (use.kind == AxisUse::Kind::Rearranges || use.needsRow) {
         trail.obstacle = "an op picks, joins or flattens them";
+      } else {
+        trail.isScanned |= program_[id].is<op::Attend, op::Recur>();
+      }
       if (trail.isWanted() && std::ranges::count(met, &trail) == 0) met.push_back(&trail);
     });
     // Matrices of one position each would be slow to multiply.
@@ -176,21 +187,9 @@ class HistoryFinder {
     program_.histories.push_back({size});
   }
 
-  // A comparison of the position with a number changes at one position alone.
-  Change thresholdOf(const Value& reader, size_t position) const {
-    const auto* map = reader.as<op::Map>();
-    if (map == nullptr ||
-        (map->operation != Operation::Less && map->operation != Operation::AtMost))
-      return {};
-    const ValueId other = reader.inputs[1 - position];
-    const auto isRows = [](const Axis& axis) { return axis.isOne() || axis.isBatch; };
-    if (followsHistory_[other] || !std::ranges::all_of(program_[other].axes, isRows)) return {};
-    return {Change::Kind::Threshold, other,
-            (map->operation == Operation::AtMost) == (position == 0) ? 1 : 0};
-  }
-
   // For positions, and the views that show them.
-  void addThresholds(ValueId positions, std::vector<Change>& changes) const {
+  void addThresholds(ValueId positions, const Dependence& dependence,
+                     std::vector<Change>& changes) const {
     const auto isOutput = [&](const Output& output) { return output.value == positions; };
     if (std::ranges::any_of(program_.outputs, isOutput)) changes.emplace_back();
     for (ValueId id = positions + 1; id < program_.size(); ++id) {
@@ -198,40 +197,30 @@ class HistoryFinder {
       for (size_t i = 0; i < reader.inputs.size(); ++i) {
         if (reader.inputs[i] != positions) continue;
         reader.is<op::Reshape, op::Transpose, op::Repeat>()
-            ? addThresholds(id, changes)
-            : changes.push_back(thresholdOf(reader, i));
+            ? addThresholds(id, dependence, changes)
+            : changes.push_back(dependence.thresholdOf(reader, i));
       }
     }
   }
 
-  // Changes are found before any step along a history runs, so they cannot wait for one.
   void findChanges(const std::vector<const Trail*>& chosen) {
-    for (const Value& value : program_.values) {
-      followsHistory_.push_back(std::ranges::any_of(value.inputs, [&](ValueId input) {
-        const auto isHistory = [](const Axis& axis) { return axis.history != kNone; };
-        return followsHistory_[input] || std::ranges::any_of(program_[input].axes, isHistory);
-      }));
-      const auto* input = value.as<op::Input>();
-      const auto isOfRequest = [&](ValueId each) -> bool { return followsRequest_[each]; };
-      followsRequest_.push_back(input != nullptr
-                                    ? settings_.weight(input->source) == nullptr
-                                    : value.is<op::Pad, op::Pool>() ||
-                                          std::ranges::any_of(value.inputs, isOfRequest));
-    }
+    const Dependence dependence(program_, settings_);
     for (size_t history = 0; history < chosen.size(); ++history) {
       std::vector<Change> all;
       for (const ValueId id : chosen[history]->origins) {
         if (program_[id].is<op::Positions>()) {
-          addThresholds(id, all);
+          addThresholds(id, dependence, all);
         } else if (program_[id].is<op::Pad>()) {
           all.push_back({Change::Kind::Length, id});
         } else {
-          all.push_back(followsRequest_[id] && !followsHistory_[id]
+          all.push_back(dependence.followsRequest[id] && !dependence.followsHistory[id]
                             ? Change{Change::Kind::Elements, id}
                             : Change{});
         }
       }
-      if (!settings_.skipsPadding || std::ranges::count(all, Change{}) > 0) all = {Change{}};
+      if (!settings_.skipsPadding || chosen[history]->isScanned ||
+          std::ranges::count(all, Change{}) > 0)
+        all = {Change{}};
       std::vector<Change>& changes = program_.histories[history].changes;
       for (const Change& change : all) {
         if (std::ranges::count(changes, change) == 0) changes.push_back(change);
@@ -246,8 +235,6 @@ class HistoryFinder {
   std::vector<int> parents_;
   std::vector<bool> isCarried_;
   std::map<int, Trail> trails_;
-  std::vector<bool> followsHistory_;
-  std::vector<bool> followsRequest_;
 };
 
 }  // namespace

@@ -51,7 +51,7 @@ void maskProducts(Program& program) {
   for (const Output& output : program.outputs) demands[output.value] = {Demand::Kind::All};
   for (ValueId id = program.size() - 1; id >= 0; --id) {
     Value& value = program.values[id];
-    const Demand own = value.readsTable() ? Demand{Demand::Kind::All} : demands[id];
+    const Demand own = value.mayRaise() ? Demand{Demand::Kind::All} : demands[id];
     for (size_t i = 0; i < value.inputs.size(); ++i)
       demands[value.inputs[i]].add(demandOn(program, value, own, i));
     auto* product = std::get_if<op::Product>(&value.op);

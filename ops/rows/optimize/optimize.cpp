@@ -3,12 +3,33 @@
 #include <ranges>
 
 namespace recfuse::rows {
+namespace {
+
+template <class... Kinds>
+bool holds(const Program& program) {
+  return std::ranges::any_of(program.values, [](const Value& each) { return each.is<Kinds...>(); });
+}
+
+}  // namespace
+
+std::set<int> packedBy(const Program& program) {
+  std::set<int> sources;
+  for (const Value& value : program.values) {
+    if (const auto* product = value.as<op::Product>()) sources.insert(product->matrix.source);
+    if (const auto* recur = value.as<op::Recur>()) sources.insert(recur->matrix.source);
+    if (const auto* norm = value.as<op::BatchNorm>()) {
+      const Statistics& own = norm->statistics;
+      sources.insert({own.weight, own.bias, own.mean, own.variance});
+    }
+  }
+  return sources;
+}
 
 Program pruned(const Program& program) {
   std::vector<bool> isLive(program.size());
   for (const Output& output : program.outputs) isLive[output.value] = true;
   for (ValueId id = program.size() - 1; id >= 0; --id) {
-    if (!isLive[id] && !program[id].readsTable()) continue;
+    if (!isLive[id] && !program[id].mayRaise()) continue;
     isLive[id] = true;
     for (const ValueId input : program[id].operands()) isLive[input] = true;
   }
@@ -46,29 +67,38 @@ Program rebuilt(const Program& program,
 }
 
 OptimizedProgram optimize(Program program, const OptimizeSettings& settings) {
-  std::set<int> packable;
-  for (const Value& value : program.values) {
-    if (const auto* product = value.as<op::Product>()) packable.insert(product->matrix.source);
-    if (const auto* norm = value.as<op::BatchNorm>()) {
-      const Statistics& own = norm->statistics;
-      packable.insert({own.weight, own.bias, own.mean, own.variance});
-    }
-  }
+  OptimizedProgram result{.packable = packedBy(program)};
   const auto take = [&](const Program& next) {
     program = pruned(next);
     verify(program);
   };
+  std::set<int> reliedOn;
   take(program);
   take(simplifyViews(program));
-  if (settings.computesOnce) {
-    take(simplifyViews(sinkRepeats(program)));
-    take(splitProducts(program, settings));
-  }
+  if (settings.computesOnce) take(simplifyViews(sinkRepeats(program)));
+  if (holds<op::Contract>(program)) take(fuseAttention(program, settings, reliedOn));
+  if (holds<op::Best>(program)) take(fuseScoring(program, settings));
+  if (settings.skipsPadding && holds<op::Take, op::Attend, op::Recur>(program))
+    take(simplifyViews(pruned(pushTakes(program, result.takenProducts))));
+  if (settings.computesOnce) take(splitProducts(program, settings));
   take(fuseIntoProducts(program));
-  std::string whyNoHistory = findHistories(program, settings);
-  if (settings.skipsPadding) maskProducts(program);
+  result.whyNoHistory = findHistories(program, settings);
+  if (settings.skipsPadding) {
+    result.whyNoWindow = skipHidden(program, settings, reliedOn);
+    maskProducts(program);
+  }
   take(program);
-  return {std::move(program), std::move(whyNoHistory), std::move(packable)};
+
+  for (const Value& value : program.values) {
+    const auto* best = value.as<op::Best>();
+    if (best == nullptr || !best->items) continue;
+    result.scored.insert(best->items->source);
+    result.packable.erase(best->items->source);
+  }
+  result.packable.merge(packedBy(program));
+  result.packable.merge(reliedOn);
+  result.program = std::move(program);
+  return result;
 }
 
 }  // namespace recfuse::rows

@@ -14,14 +14,23 @@ struct OptimizeSettings {
   // Null for a source that is no weight. A program holds only while the weights that it packs
   // stay as they are.
   std::function<const at::Tensor*(int source)> weight;
+  // Whether the program can be made anew when that source changes.
+  std::function<bool(int source)> isFixed;
 };
 
 struct OptimizedProgram {
   Program program;
   // For remarks: a size that products span, and why it is not taken for a history.
   std::string whyNoHistory;
-  // The sources that the importer took for packed weights, also in values that nothing needs.
+  // Why the padding of a history is computed.
+  std::string whyNoWindow;
+  // How many products lost positions that nothing reads.
+  int64_t takenProducts = 0;
+  // The sources that the importer took for packed weights, also in values that nothing needs, and
+  // those whose elements a proof rests on.
   std::set<int> packable;
+  // Those whose rows are scored where they lie. They are packable only if they are also packed.
+  std::set<int> scored;
 };
 
 // Runs the passes below, and verifies the program after each.
@@ -31,14 +40,27 @@ OptimizedProgram optimize(Program program, const OptimizeSettings& settings);
 Program simplifyViews(const Program& program);
 // What is computed from repeats is repeated afterwards instead.
 Program sinkRepeats(const Program& program);
+// Attention becomes one op, however it is spelled. Adds to `reliedOn` the weights that it looked
+// at.
+Program fuseAttention(const Program& program, const OptimizeSettings& settings,
+                      std::set<int>& reliedOn);
+// The best items are chosen while they are scored.
+Program fuseScoring(const Program& program, const OptimizeSettings& settings);
+// Where only a few positions are read, only those are computed.
+Program pushTakes(const Program& program, int64_t& takenProducts);
 // Columns of a product that have fewer rows than the others get a product of their own.
 Program splitProducts(const Program& program, const OptimizeSettings& settings);
 // Products take in the batch norm and the ReLU after them.
 Program fuseIntoProducts(const Program& program);
 // Finds the axes that are histories, and where their positions change. Returns whyNoHistory.
 std::string findHistories(Program& program, const OptimizeSettings& settings);
+// Gives histories their windows, and tells attention which keys are hidden. Returns whyNoWindow.
+std::string skipHidden(Program& program, const OptimizeSettings& settings, std::set<int>& reliedOn);
 // Tells products of the masks that hide their rows.
 void maskProducts(Program& program);
+
+// The sources of its products, recurrences and batch norms.
+std::set<int> packedBy(const Program& program);
 
 // Drops the values that nothing needs, and puts each after those that it reads.
 Program pruned(const Program& program);

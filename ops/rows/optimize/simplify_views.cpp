@@ -57,6 +57,11 @@ ValueId simplified(Program& to, Value value, ValueId /*id*/) {
   if (value.is<op::Repeat>()) return to.repeat(input, value.axes);
   if (const auto* slice = value.as<op::Slice>())
     return simpleSlice(to, input, *slice, value.axes[slice->axis]);
+  if (const auto* take = value.as<op::Take>()) {
+    const ValueId shown = to[input].is<op::Reshape>() ? to[input].inputs[0] : input;
+    if (to[shown].is<op::Positions>() && !to[input].axes[take->axis].isOne())
+      return value.inputs[1];
+  }
   const auto* literal = to[input].as<op::Literal>();
   if (value.is<op::Cast>() && literal != nullptr && value.type == Number::F32)
     return to.add({op::Literal{literal->values.to(c10::kFloat)}, {}, value.type, value.axes});

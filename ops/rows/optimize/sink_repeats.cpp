@@ -14,7 +14,7 @@ Program sinkRepeats(const Program& program) {
       const std::vector<AxisUse> uses = usesOf(program, program[id], i);
       Axes needed = to[value.inputs[i]].axes;
       for (size_t at = 0; at < uses.size(); ++at) {
-        const auto [kind, result] = uses[at];
+        const auto [kind, result, needsRow] = uses[at];
         if (kind != AxisUse::Kind::Each) {
           needed[at] = program[program[id].inputs[i]].axes[at];
         } else if (result != kNone) {

@@ -9,13 +9,16 @@ struct Tally {
   int64_t split = 0;  // products of the columns that have fewer rows than the others
   int64_t alongHistory = 0;
   int64_t masked = 0;
+  int64_t attentions = 0;
+  int64_t causal = 0;
+  int64_t recurrences = 0;
+  int64_t scoredItems = 0;
+  int64_t windows = 0;
   bool findsRuns = false;
   bool changesEverywhere = false;
 };
 
-bool hasBatch(const rows::Value& value) {
-  return std::ranges::any_of(value.axes, &rows::Axis::isBatch);
-}
+bool hasBatch(const rows::Value& value) { return value.hasBatch(); }
 
 int64_t rowAxesOf(const rows::Value& value) {
   return value.rank() - std::ranges::count_if(value.axes, &rows::Axis::isInRow);
@@ -30,11 +33,21 @@ Tally tallyOf(const rows::Program& program) {
     tally.once +=
         anyHasBatch && !hasBatch(value) && (product != nullptr || value.readsTable()) ? 1 : 0;
     tally.alongHistory += rowAxesOf(value) > (hasBatch(value) ? 1 : 0) ? 1 : 0;
+    const auto* attend = value.as<rows::op::Attend>();
+    const auto* best = value.as<rows::op::Best>();
+    tally.attentions += attend != nullptr ? 1 : 0;
+    tally.causal += attend != nullptr && attend->hidesLater ? 1 : 0;
+    tally.recurrences += value.is<rows::op::Recur>() ? 1 : 0;
+    tally.scoredItems += best != nullptr && best->items ? best->itemCount : 0;
     if (product == nullptr) continue;
     tally.split += !product->matrix.terms.empty() && rowAxesOf(value) < mostRowAxes ? 1 : 0;
     tally.masked += product->neededIf ? 1 : 0;
   }
   for (const rows::History& history : program.histories) {
+    if (history.windowedBatch != rows::kNone) {
+      ++tally.windows;
+      continue;
+    }
     for (const rows::Change& change : history.changes)
       (change.kind == rows::Change::Kind::Everywhere ? tally.changesEverywhere : tally.findsRuns) =
           true;
@@ -73,18 +86,38 @@ void describeRegion(const Region& region, const RegionPlan& planned,
                     "skipped padding: {} values are computed for a history's real positions, and "
                     "once for its padding",
                     tally.alongHistory);
+  if (optimized.takenProducts > 0)
+    remarks.applied(firstOf(isProduct),
+                    "{} products are computed only for the positions that are read",
+                    optimized.takenProducts);
+  if (tally.windows > 0)
+    remarks.applied(firstOf(isProduct),
+                    "skipped what is hidden: only a window of {} histories is computed",
+                    tally.windows);
+  if (tally.causal > 0)
+    remarks.applied(firstOf(isProduct), "{} attentions skip the keys after their query",
+                    tally.causal);
   if (tally.masked > 0)
     remarks.applied(firstOf(isProduct), "{} products skip the rows that a mask replaces",
                     tally.masked);
   if (tally.changesEverywhere && planned.plan.skipsPadding)
     remarks.declined(firstOf(isProduct),
-                     "padding is computed: a value depends on the position in the history");
+                     "padding is computed: a value depends on the position in the history{}{}",
+                     optimized.whyNoWindow.empty() ? "" : ", and ", optimized.whyNoWindow);
   if (!whyNoHistory.empty() && planned.plan.skipsPadding)
     remarks.declined(firstOf(isProduct), "products run on all {}", whyNoHistory);
 
   remarks.beginPass(kFuseDense);
   if (products > 0)
     remarks.applied(firstOf(isProduct), "fused {} products into a row program", products);
+  if (tally.attentions > 0)
+    remarks.applied(firstOf(isProduct), "fused {} attentions, which write no matrix of scores",
+                    tally.attentions);
+  if (tally.recurrences > 0)
+    remarks.applied(firstOf(isProduct), "fused {} recurrences", tally.recurrences);
+  if (tally.scoredItems > 0)
+    remarks.applied(firstOf(isProduct), "the best of {} items are chosen as they are scored",
+                    tally.scoredItems);
   remarks.beginPass(kFuseRows);
   remarks.applied(firstOf(isLookup),
                   "fused {} calls, {} of them lookups, into a row program with {} outputs",

@@ -92,7 +92,7 @@ class BlockFuser {
       const rows::OptimizedProgram optimized = rows::compile(planned.plan, planned.outlines);
       rewriter_.facts.assumptions().assumeDevice();
       keepSamples(planned, optimized.program);
-      placeWeights(planned, optimized.packable);
+      placeWeights(planned, optimized);
       describeRegion(region, planned, optimized, rewriter_);
     } catch (const std::exception& failure) {
       return leave(region.computing, reasonFor(failure));
@@ -101,13 +101,15 @@ class BlockFuser {
     return true;
   }
 
-  void placeWeights(RegionPlan& planned, const std::set<int>& packed) {
+  void placeWeights(RegionPlan& planned, const rows::OptimizedProgram& optimized) {
+    const std::set<int>& packed = optimized.packable;
     std::vector<rows::Source>& sources = planned.plan.sources;
     std::vector<at::Tensor> weights;
     for (int i = 0; i < std::ssize(sources); ++i) {
       if (packed.contains(i)) weights.push_back(planned.outlines[i].toTensor());
       if (sources[i].kind == SourceKind::PackedWeight && !packed.contains(i))
-        sources[i].kind = SourceKind::Weight;
+        sources[i].kind =
+            optimized.scored.contains(i) ? SourceKind::ScoredWeight : SourceKind::Weight;
     }
     if (!weights.empty()) {
       const auto cache = rewriter_.recipes.compute("recfuse::row_cache", {weights});

@@ -122,7 +122,7 @@ class SampleRun {
     if (hasTrait(node, kStructural) && node->kind() != c10::prim::tolist &&
         node->kind() != c10::prim::TupleIndex) {
       if (!rearrange(node, stack)) return skip(node);
-    } else if (!isTrusted(node) || node->hasSideEffects() || node->isNondeterministic()) {
+    } else if (!isTrusted(node) || node->hasSideEffects() || drawsRandom(node)) {
       return skip(node);
     } else if (!tryRun(node, stack)) {
       return false;

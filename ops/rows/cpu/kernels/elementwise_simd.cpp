@@ -1,7 +1,7 @@
 // Elementwise steps and copies.
 #include <cmath>
 
-#include "ops/rows/cpu/kernels/row_lanes.h"
+#include "ops/rows/cpu/kernels/math_lanes.h"
 
 #ifdef __AVX2__
 #include <sleef.h>
@@ -33,11 +33,6 @@ RECFUSE_INLINE Floats squareRoot(Floats x) {
 #else
   return RECFUSE_MATH(sqrt)(x);
 #endif
-}
-
-RECFUSE_INLINE Floats magnitude(Floats x) {
-  return __builtin_bit_cast(Floats,
-                            __builtin_bit_cast(Vector<int32_t, kFloatLanes>, x) & 0x7fffffff);
 }
 
 // Bit i of Splats says that operand i is one element.
@@ -130,13 +125,16 @@ void mapFloats(const RowJob& job, Operation operation) {
     case Operation::Relu: return unary([](F x) { return rectify(x); });
     case Operation::Abs: return unary([](F x) { return magnitude(x); });
     case Operation::Sqrt: return unary([](F x) { return squareRoot(x); });
-    case Operation::Exp: return unary(RECFUSE_MATH(exp));
+    case Operation::Exp: return unary([](F x) { return exponential(x); });
     case Operation::Expm1: return unary(RECFUSE_MATH(expm1));
     case Operation::Log: return unary(RECFUSE_MATH(log));
     case Operation::Log1p: return unary(RECFUSE_MATH(log1p));
-    case Operation::Tanh: return unary(RECFUSE_MATH(tanh));
-    case Operation::Erf: return unary(RECFUSE_MATH(erf));
-    case Operation::Sigmoid: return unary([](F x) { return 1 / (1 + RECFUSE_MATH(exp)(-x)); });
+    case Operation::Tanh: return unary([](F x) { return hyperbolicTangent(x); });
+    case Operation::Erf: return unary([](F x) { return errorFunction(x); });
+    case Operation::Gelu:
+      return unary([](F x) { return x * 0.5F * (1 + errorFunction(x * 0.707106769F)); });
+    case Operation::Silu: return unary([](F x) { return x / (1 + exponential(-x)); });
+    case Operation::Sigmoid: return unary([](F x) { return sigmoid(x); });
     default: __builtin_trap();
   }
 }

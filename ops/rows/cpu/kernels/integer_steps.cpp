@@ -1,5 +1,6 @@
 // Casts, and arithmetic on ids and lengths. There is too little of it to need vectors.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <type_traits>
 
@@ -126,6 +127,28 @@ bool findRows(const RowJob& job, const TableRows& table, const char** rows, int6
     rows[row * stride + group] = table.data + id * table.stride;
     return true;
   });
+}
+
+bool hasNoZero(const RowJob& job) {
+  const int64_t width = job.in[0].splat ? 1 : job.width;
+  return allElements<int64_t>(job, [=](int64_t, int64_t, const int64_t& first) {
+    return std::find(&first, &first + width, 0) == &first + width;
+  });
+}
+
+void unpackBest(const RowJob& job) {
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const int64_t* from = elementsOf<int64_t>(job.in[0], row) + job.in[0].offsets[0];
+    char* to = job.out + row * job.outStride;
+    if (job.type == Number::F32) {
+      std::transform(from, from + job.width, reinterpret_cast<float*>(to), [](int64_t both) {
+        return std::bit_cast<float>(static_cast<int32_t>(both >> 32));
+      });
+    } else {
+      std::transform(from, from + job.width, reinterpret_cast<int64_t*>(to),
+                     [](int64_t both) { return both & INT32_MAX; });
+    }
+  }
 }
 
 void mapIntegers(const RowJob& job, Operation operation) {

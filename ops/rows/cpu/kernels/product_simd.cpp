@@ -2,6 +2,7 @@
 //
 // Each sum has one order, whichever tile its row falls in, so the threads do not change its bits.
 #include "ops/rows/cpu/kernels/row_lanes.h"
+#include "ops/rows/cpu/kernels/sequence_jobs.h"
 
 namespace recfuse::rows::RECFUSE_SIMD {
 namespace {
@@ -19,6 +20,8 @@ struct RowBlock {
   int64_t rows = 0;
   int addendCount = 0;
   int64_t inStride = 1;  // along the depth
+  // If not 0, the rows are what comes from memory, and those this many floats on are needed next.
+  int64_t ahead = 0;
 };
 
 RECFUSE_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -167,12 +170,16 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, int64_t vectors, b
   const int64_t step = (chunk.stride * 4 + tiles - 1) / tiles;
   Ahead next{reinterpret_cast<uintptr_t>(chunk.weights + chunk.depth * chunk.stride),
              static_cast<uintptr_t>(least(step, 64))};
+  int64_t row = 0;
   const auto ahead = [&] {
+    if (block.ahead != 0)
+      return Ahead{
+          reinterpret_cast<uintptr_t>(block.in[row]) + (block.ahead + chunk.start * kRows) * 4,
+          kRows * 4};
     const Ahead own = next;
     next.address += chunk.depth * next.step;
     return own;
   };
-  int64_t row = 0;
   // A rest of two rows joins the tile before it, as two tiles of four.
   for (; block.rows - row >= kRows && (kRows == 8 || block.rows - row != 8); row += kRows)
     multiplyTile<kRows, Vectors>(block, row, chunk, ahead());
@@ -293,6 +300,23 @@ void multiplyPacked(const RowJob& shared, const Weights& weights) {
     }
   }
   if (filled > 0) multiplyFilled();
+}
+
+void multiplyMatrices(const MatrixJob& job) {
+  constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
+  constexpr int64_t kRowsAhead = 48;
+  RowBlock block;
+  block.ahead = job.streams ? kRowsAhead * job.left.stride : 0;
+  for (int64_t first = 0; first < job.rows; first += kBlockRows) {
+    block.rows = least(job.rows - first, kBlockRows);
+    for (int64_t row = 0; row < block.rows; ++row)
+      block.in[row] = job.left.data + (first + row) * job.left.stride;
+    pointAlong(block.out, job.out + first * job.outStride, job.outStride, block.rows);
+    for (int64_t column = 0; column < job.width; column += kPanelWidth) {
+      multiplyPanel(block, {job.right.data + column, job.right.stride, 0, job.depth, column},
+                    least(job.width - column, kPanelWidth), false);
+    }
+  }
 }
 
 void multiplyWithinRows(const RowJob& job, int64_t matrices, int64_t depth, int64_t stride) {

@@ -1,5 +1,5 @@
 // Sums and maxima within a row, and over the runs of a history.
-#include "ops/rows/cpu/kernels/row_lanes.h"
+#include "ops/rows/cpu/kernels/math_lanes.h"
 
 namespace recfuse::rows::RECFUSE_SIMD {
 namespace {
@@ -52,11 +52,10 @@ template <Operation Kind>
 RECFUSE_INLINE float combineAdjacent(const float* from, int64_t count) {
   const int64_t whole = count / kLanes;
   const int64_t rest = count % kLanes;
-  Floats lane{};
-  for (int i = 0; i < kLanes; ++i) lane[i] = static_cast<float>(i);
   Floats total = Kind == Operation::Add ? Floats{} : all(*from);
   if (rest > 0)
-    total = lane < static_cast<float>(rest) ? loadFirst(from + whole * kLanes, rest) : total;
+    total =
+        laneNumbers() < static_cast<float>(rest) ? loadFirst(from + whole * kLanes, rest) : total;
   if (whole > 0) {
     const auto item = [=](int64_t i) { return load<Floats>(from + i * kLanes); };
     total = combine<Kind>(combineItems<Kind>(0, whole, item), total);
@@ -179,6 +178,50 @@ void reduceAdjacent(const RowJob& shared, Operation operation, int64_t depth) {
         to[group] = combineAdjacent<Kind>(rowOf(job.in[0], row) + job.in[0].offsets[group], depth);
     }
   });
+}
+
+// The second mean takes out the rounding of the first, which a small spread would magnify.
+void normalizeGroups(const RowJob& shared, float epsilon) {
+  const RowJob job = shared;
+  const int64_t width = job.width;
+  const int64_t vectors = (width + kLanes - 1) / kLanes;
+  const int64_t rest = width - (vectors - 1) * kLanes;
+  const Floats isReal = laneNumbers() < static_cast<float>(rest) ? all(1) : Floats{};
+  const float share = 1 / static_cast<float>(width);
+  for (int64_t row = 0; row < job.rows; ++row) {
+    for (int64_t group = 0; group < job.groups; ++group) {
+      const float* from = rowOf(job.in[0], row) + job.in[0].offsets[group];
+      const Floats last = loadFirst(from + width - rest, rest);
+      const auto meanOf = [&](const auto& term) __attribute__((always_inline)) {
+        const auto item = [&](int64_t i) { return term(load<Floats>(from + i * kLanes)); };
+        const Floats tail = isReal != 0 ? term(last) : Floats{};
+        return sumOfLanes(combineItems<Operation::Add>(0, vectors - 1, item) + tail) * share;
+      };
+      const float nearly = meanOf([](Floats x) { return x; });
+      const float error = meanOf([&](Floats x) { return x - nearly; });
+      const auto centred = [&](Floats x) { return x - nearly - error; };
+      const float variance = meanOf([&](Floats x) { return centred(x) * centred(x); });
+      const float scale = 1 / __builtin_sqrtf(variance + epsilon);
+      float* to = resultRow(job, row) + group * width;
+      for (int64_t at = 0; at < width - rest; at += kLanes)
+        store(to + at, centred(load<Floats>(from + at)) * scale);
+      storeFirst(to + width - rest, centred(last) * scale, rest);
+    }
+  }
+}
+
+int64_t findRowOver(const RowJob& job, float limit, int64_t row) {
+  const int64_t width = job.in[0].splat ? 1 : job.width;
+  for (; row < job.rows; ++row) {
+    uint32_t fits = kAllLanes;
+    for (int64_t group = 0; group < job.groups; ++group) {
+      const float* from = rowOf(job.in[0], row) + job.in[0].offsets[group];
+      for (int64_t at = 0; at < width; at += kLanes)
+        fits &= lanesAtMost(magnitude(loadFirst(from + at, lanesLeft(width - at))), all(limit));
+    }
+    if (fits != kAllLanes) break;
+  }
+  return row;
 }
 
 void reduceRuns(const RowJob& job, Operation operation, const RunCounts& runs) {

@@ -117,9 +117,17 @@ inline constexpr int64_t kPaddedColumns = 16;
 RECFUSE_SIMD_FUNCTION(multiplyWithinRows,
                       void(const RowJob& job, int64_t matrices, int64_t depth, int64_t stride));
 
+// Each group becomes one with a mean of 0 and a variance of 1.
+RECFUSE_SIMD_FUNCTION(normalizeGroups, void(const RowJob& job, float epsilon));
+// The first row from `row` on with a NaN or an element that is larger, or else job.rows.
+RECFUSE_SIMD_FUNCTION(findRowOver, int64_t(const RowJob& job, float limit, int64_t row));
+
 // False for a float that no integer holds. Group g goes to targets[g], if those are given.
 bool convertElements(const RowJob& job, const int32_t* targets);
 void mapIntegers(const RowJob& job, Operation operation);
+bool hasNoZero(const RowJob& job);
+// The scores or the items, by the type of the job, from integers that hold both.
+void unpackBest(const RowJob& job);
 // Those for row r of the job start at rows[r * stride]. False for an id that is not in the table.
 bool findRows(const RowJob& job, const TableRows& table, const char** rows, int64_t stride);
 

@@ -57,6 +57,27 @@ RECFUSE_INLINE void storeFirst(float* to, Floats values, int64_t count) {
 
 RECFUSE_INLINE int64_t lanesLeft(int64_t count) { return count < kLanes ? count : kLanes; }
 
+RECFUSE_INLINE Floats laneNumbers() {
+  Floats numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = static_cast<float>(i);
+  return numbers;
+}
+
+constexpr uint32_t kAllLanes = (1U << kLanes) - 1;
+
+// A bit for each lane. It is 0 for a NaN.
+RECFUSE_INLINE uint32_t lanesAtMost(Floats a, Floats b) {
+#ifdef __AVX512F__
+  return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LE_OQ));
+#else
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= a[i] <= b[i] ? 1U << i : 0;
+  return bits;
+#endif
+}
+
 // Rounds once where the processor can do that quickly.
 RECFUSE_INLINE Floats addProduct(Floats a, Floats b, Floats sum) {
 #ifdef __AVX512F__

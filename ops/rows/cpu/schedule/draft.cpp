@@ -214,22 +214,22 @@ Layout Draft::concat(std::vector<Layout> pieces, int dimension, const Layout& wh
     return result;
   }
   // An earlier concat may have laid some side by side already.
-  std::vector<Layout> joined;
+  std::vector<Layout> adjacent;
   const auto endOf = [&](const Layout& piece, int64_t count) {
     const auto [root, column] = locate(piece.registerId);
     return std::tuple(root, column + piece.offset + count, piece.positionStride());
   };
   for (const Layout& piece : pieces) {
-    Layout* last = joined.empty() ? nullptr : &joined.back();
+    Layout* last = adjacent.empty() ? nullptr : &adjacent.back();
     if (last == nullptr || !last->isDense(last->inOrder()) || !piece.isDense(piece.inOrder()) ||
         endOf(*last, last->count()) != endOf(piece, 0)) {
-      joined.push_back(piece);
+      adjacent.push_back(piece);
       continue;
     }
     *last = flatLike(*last, last->count() + piece.count());
     last->writers.insert(last->writers.end(), piece.writers.begin(), piece.writers.end());
   }
-  fill(result, joined);
+  fill(result, adjacent);
   return result;
 }
 

@@ -53,6 +53,18 @@ class Draft {
   // `operands` are those of the IR's product, with its mask. `result` has the axes of the result.
   Layout multiply(step::Multiply action, std::vector<Layout> operands, const Layout& result);
 
+  Layout layerNorm(const Layout& layout, float epsilon);
+  // Returns the layout, whose readers now wait for a step that reads all its elements.
+  Layout inspected(Action action, Layout layout);
+  Layout unpack(const Layout& best, Number type);
+
+  // These take the inputs of their op, and a layout with the axes of its result.
+  Layout take(Layout source, const Layout& positions, int dimension, const Layout& result);
+  Layout scatter(float value, std::vector<Layout> inputs, const Layout& result);
+  Layout attend(const op::Attend& own, std::vector<Layout> inputs, const Layout& result);
+  Layout recur(const op::Recur& own, int pack, std::vector<Layout> inputs, const Layout& result);
+  Layout best(const op::Best& own, std::vector<Layout> inputs, const Layout& result);
+
   // Without its registers and stages.
   Schedule schedule;
   std::vector<DraftRegister> registers;
@@ -73,6 +85,12 @@ class Draft {
   Layout reduceWithinRows(Operation operation, Layout layout, const Order& summed);
   Layout reduceRuns(Operation operation, std::vector<Layout> operands, int dimension);
   std::optional<Layout> multiplyWithinRows(Layout left, Layout right, int dimension);
+
+  // Adds an operand with a group for each element of `outer`, which has the sizes of `like`.
+  void readAlong(DraftStep& step, const Layout& layout, int dimension, const Layout& like,
+                 c10::ArrayRef<int> outer);
+  // With even strides in the last `count` dimensions, and if `hasColumns`, adjacent in the last.
+  Layout walkable(const Layout& layout, int count, bool hasColumns);
 
   // For the register of a source, the step that casts its single columns.
   std::map<int, int> castsOfColumns_;

@@ -9,19 +9,6 @@
 namespace recfuse::rows {
 namespace {
 
-Order joined(c10::ArrayRef<int> outer, c10::ArrayRef<int> inner) {
-  Order order(outer.begin(), outer.end());
-  order.append(inner.begin(), inner.end());
-  return order;
-}
-
-Order without(c10::ArrayRef<int> order, c10::ArrayRef<int> dropped) {
-  Order rest;
-  std::ranges::copy_if(order, std::back_inserter(rest),
-                       [&](int i) { return std::ranges::count(dropped, i) == 0; });
-  return rest;
-}
-
 Layout withOnes(Layout layout, c10::ArrayRef<int> dimensions) {
   for (const int i : dimensions) layout[i] = {};
   return layout;
@@ -159,6 +146,29 @@ Layout Draft::contract(Layout left, Layout right, int dimension) {
   }
   return reduce(Operation::Add, map(Operation::Mul, {std::move(left), std::move(right)}),
                 {dimension});
+}
+
+Layout Draft::layerNorm(const Layout& layout, float epsilon) {
+  const int last = layout.rank() - 1;
+  const Layout rows = layout.isDense(last) ? layout : dense(layout, layout.inOrder());
+  const Order outer = without(rows.inMemory(), last);
+  DraftStep step{{step::LayerNorm{epsilon}, rows.domain(), rows.countOf(outer), rows[last].size}};
+  step.read(rows, outer);
+  return add(std::move(step), fresh(Number::F32, rows, joined(outer, last)));
+}
+
+Layout Draft::inspected(Action action, Layout layout) {
+  DraftStep step{{std::move(action)}};
+  std::vector operands{layout.distinct()};
+  readElements(step, operands);
+  return add(std::move(step), std::move(layout));
+}
+
+Layout Draft::unpack(const Layout& best, Number type) {
+  const Order order = best.inOrder();
+  DraftStep step{{step::Unpack{}, best.domain(), 1, best.count()}};
+  step.read(dense(best, order), {});
+  return add(std::move(step), fresh(type, best, order));
 }
 
 Layout Draft::multiply(step::Multiply action, std::vector<Layout> operands, const Layout& result) {

@@ -122,6 +122,19 @@ Layout Layout::repeatedAs(const Layout& other) const {
   return repeated;
 }
 
+Order joined(c10::ArrayRef<int> outer, c10::ArrayRef<int> inner) {
+  Order order(outer.begin(), outer.end());
+  order.append(inner.begin(), inner.end());
+  return order;
+}
+
+Order without(c10::ArrayRef<int> order, c10::ArrayRef<int> dropped) {
+  Order rest;
+  std::ranges::copy_if(order, std::back_inserter(rest),
+                       [&](int i) { return std::ranges::count(dropped, i) == 0; });
+  return rest;
+}
+
 void broadcast(std::span<Layout> all) {
   for (const Layout& each : all) all[0] = all[0].repeatedAs(each);
   for (Layout& each : all) each = each.repeatedAs(all[0]);

@@ -60,6 +60,9 @@ struct Layout {
   Layout repeatedAs(const Layout& other) const;
 };
 
+Order joined(c10::ArrayRef<int> outer, c10::ArrayRef<int> inner);
+Order without(c10::ArrayRef<int> order, c10::ArrayRef<int> dropped);
+
 // Gives all the same axes.
 void broadcast(std::span<Layout> all);
 

@@ -31,6 +31,17 @@ std::string describe(const Schedule& schedule, const Action& action) {
           [](const step::ReduceRuns& own) {
             return fmt::format("reduce {} over runs", nameOf(own.operation));
           },
+          [](const step::LayerNorm&) { return std::string("layer_norm"); },
+          [](const step::Guard& own) {
+            return fmt::format("itself, expected within {:g}", own.limit);
+          },
+          [](const step::Check&) { return std::string("itself, checked"); },
+          [](const step::Unpack&) { return std::string("unpack"); },
+          [](const step::Take& own) { return fmt::format("take {}", own.count); },
+          [](const step::Scatter& own) { return fmt::format("scatter {}", own.value); },
+          [](const step::Attend& own) { return fmt::format("attend at depth {}", own.depth); },
+          [](const step::Recur& own) { return std::string(own.isLstm ? "lstm" : "gru"); },
+          [](const step::Best& own) { return fmt::format("best of {}", own.op.itemCount); },
           [](const step::Spread&) { return std::string("spread"); },
           [](const step::Lookup& own) { return fmt::format("look up in s{}", own.table.source); },
           [](const op::Pad& own) { return fmt::format("pad from s{}", own.table.source); },

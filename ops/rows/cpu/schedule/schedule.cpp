@@ -21,11 +21,15 @@ class StepSelector {
     for (const Value& value : program_.values) {
       value_ = &value;
       layouts_.push_back(std::visit([&](const auto& own) { return select(own); }, value.op));
+      if (value.limit > 0 && !value.is<op::Softmax>())
+        layouts_.back() = draft_.inspected(step::Guard{value.limit}, layouts_.back());
     }
     for (int i = 0; i < std::ssize(program_.outputs); ++i)
       draft_.addOutput(layouts_[program_.outputs[i].value], i);
     for (int i = 0; i < std::ssize(program_.histories); ++i) {
-      for (const Change& change : program_.histories[i].changes) addBoundary(i, change);
+      const History& history = program_.histories[i];
+      if (history.windowedBatch != kNone) addBoundary(i, {});
+      for (const Change& change : history.changes) addBoundary(i, change);
     }
     draft_.schedule.laidOutFor.assign(laidOutFor_.begin(), laidOutFor_.end());
     return makeStages(std::move(draft_), program_.histories.size());
@@ -139,6 +143,18 @@ class StepSelector {
     return withOwnAxis(draft_.concat(inputs(), own.axis, shape(own.axis)), own.axis);
   }
 
+  Layout select(const op::Take& own) {
+    return withOwnAxis(draft_.take(input(0), input(1), own.axis, shape(own.axis)), own.axis);
+  }
+  Layout select(const op::Scatter& own) { return draft_.scatter(own.value, inputs(), shape()); }
+  Layout select(const op::Check& /*own*/) { return draft_.inspected(step::Check{}, input()); }
+  Layout select(const op::Attend& own) { return draft_.attend(own, inputs(), shape()); }
+  Layout select(const op::Recur& own) {
+    return draft_.recur(own, addPack(own.matrix), inputs(), shape());
+  }
+  Layout select(const op::Best& own) { return draft_.best(own, inputs(), shape()); }
+  Layout select(const op::Unpack& /*own*/) { return draft_.unpack(input(), value_->type); }
+
   Layout select(const op::Cast& /*own*/) {
     return draft_.dense(input(), input().inMemory(), value_->type);
   }
@@ -146,7 +162,8 @@ class StepSelector {
   Layout select(const op::Reduce& own) { return draft_.reduce(own.operation, input(), own.axes); }
   Layout select(const op::Contract& own) { return draft_.contract(input(0), input(1), own.axis); }
   Layout select(const op::Softmax& own) {
-    const Layout most = draft_.reduce(Max, input(), {own.axis});
+    Layout most = draft_.reduce(Max, input(), {own.axis});
+    if (value_->limit > 0) most = draft_.inspected(step::Guard{value_->limit}, most);
     const Layout below = draft_.map(Sub, {input(), most});
     const Layout powers = draft_.map(Exp, {below});
     const Layout total = draft_.reduce(Add, powers, {own.axis});
@@ -158,6 +175,9 @@ class StepSelector {
     return draft_.map(Where, {isHidden, draft_.number(0, most), shares});
   }
   Layout select(const op::LayerNorm& own) {
+    if (own.axes == std::vector{value_->rank() - 1} &&
+        input().dimensions.back().size >= kShortGroup)
+      return draft_.layerNorm(input(), static_cast<float>(own.epsilon));
     const auto number = [&](double value) {
       return draft_.number(static_cast<float>(value), input());
     };
@@ -210,7 +230,8 @@ class StepSelector {
 
   void addBoundary(int history, const Change& change) {
     Boundary boundary{change, history};
-    if (change.value == kNone) return void(draft_.boundaries.emplace_back(Domain{}, boundary));
+    Domain rows{change.isOfWindow() ? program_.histories[history].windowedBatch : kNone};
+    if (change.value == kNone) return void(draft_.boundaries.emplace_back(rows, boundary));
     const Layout& layout = layouts_[change.value];
     if (const auto* pad = program_[change.value].as<op::Pad>()) {
       boundary.jagged = pad->jagged;
@@ -225,7 +246,7 @@ class StepSelector {
                          layout.positionStride()};
       boundary.width = layout.countOf(c10::ArrayRef<int>(order).slice(outer.size()));
     }
-    const Domain rows{draft_.registers[layout.registerId].domain.batch};
+    if (!change.isOfWindow()) rows = {draft_.registers[layout.registerId].domain.batch};
     draft_.boundaries.emplace_back(rows, std::move(boundary));
   }
 

@@ -96,11 +96,57 @@ struct MultiplyWithin {
   int64_t stride;  // between the rows of a right operand
 };
 
+struct LayerNorm {
+  float epsilon;
+};
+// These two write nothing. The first has the rows with a larger element computed in full.
+struct Guard {
+  float limit;
+};
+struct Check {};
+struct Unpack {};
+
+// The steps from here on walk along an axis, which is a history or lies in the row. The
+// `positionStride` of each operand is along that axis, and the last operand is the result.
+struct Take {
+  Axis length;
+  int64_t count;
+};
+struct Scatter {
+  float value;
+  int64_t count;
+};
+// A group is a head.
+struct Attend {
+  op::Attend op;
+  Axis queries;
+  Axis keys;
+  int64_t depth;
+  // For each operand, along the queries and along the keys.
+  std::vector<std::array<int64_t, 2>> strides;
+};
+struct Recur {
+  int pack;
+  bool isLstm;
+  bool reversed;
+  Axis length;
+  int64_t depth;
+};
+// Its operands have a group for each interest of each of the result's.
+struct Best {
+  op::Best op;
+  int64_t interests;
+  int64_t depth;
+  int64_t seenCount;
+};
+
 }  // namespace step
 
-using Action = std::variant<step::Map, step::Convert, step::Copy, step::ReduceGroups,
-                            step::ReduceAdjacent, step::ReduceRuns, step::Spread, step::Lookup,
-                            op::Pad, op::Pool, step::Multiply, step::MultiplyWithin>;
+using Action =
+    std::variant<step::Map, step::Convert, step::Copy, step::ReduceGroups, step::ReduceAdjacent,
+                 step::ReduceRuns, step::Spread, step::Lookup, op::Pad, op::Pool, step::Multiply,
+                 step::MultiplyWithin, step::LayerNorm, step::Guard, step::Check, step::Unpack,
+                 step::Take, step::Scatter, step::Attend, step::Recur, step::Best>;
 
 // For each of its rows, it writes `groups` of `width` elements side by side.
 struct Step {
@@ -115,6 +161,10 @@ struct Step {
   template <class Kind>
   const Kind* as() const {
     return std::get_if<Kind>(&action);
+  }
+  bool walks() const {
+    static constexpr size_t kWalkingSteps = 5;
+    return action.index() >= std::variant_size_v<Action> - kWalkingSteps;
   }
 };
 
@@ -141,6 +191,9 @@ struct Stage {
   int64_t rowBytes = 0;
   std::vector<int64_t> runBytes;  // for each history
   int64_t tileRows = 1;
+  // A tile should have a multiple of this many.
+  int64_t wholeRows = 1;
+  int64_t fewestRuns = 0;
   // For one row of the batch, roughly in multiplications, and for one of its positions.
   int64_t rowWork = 0;
   int64_t positionWork = 0;

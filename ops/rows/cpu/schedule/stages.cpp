@@ -5,7 +5,7 @@
 #include <numeric>
 #include <ranges>
 
-#include "ops/rows/cpu/kernels/row_jobs.h"
+#include "ops/rows/cpu/kernels/sequence_jobs.h"
 #include "ops/rows/cpu/schedule/draft.h"
 
 namespace recfuse::rows {
@@ -18,6 +18,11 @@ constexpr int64_t kWeightBytesForEachRow = int64_t{12} << 10;
 constexpr int64_t kFewestRows = 48;
 constexpr int64_t kMostRows = 192;
 constexpr int64_t kMaxTileRows = 1008;
+// A recurrence has only one row of each history to multiply at a time, so it needs more of them.
+constexpr int64_t kFewestRuns = 96;
+constexpr int64_t kRecurringRuns = 512;
+// However many items there are.
+constexpr int64_t kMostTileBytes = int64_t{32} << 20;
 
 enum class Phase : uint8_t { Before, Along, After };
 
@@ -52,17 +57,29 @@ class Shelf {
 void chooseTile(Stage& stage, int64_t outputBytes) {
   int64_t weightBytes = 0;
   int64_t fewestGroups = kMostRows;
+  stage.fewestRuns = kFewestRuns;
+  stage.wholeRows = kWholeTiles;
   stage.forEachStep([&](const Step& step) {
-    const int64_t cost =
-        std::visit(c10::overloaded([](const step::Multiply& own) { return own.depth; },
-                                   [](const step::MultiplyWithin& own) { return own.depth; },
-                                   []<class Kind>(const Kind& own) -> int64_t {
-                                     if constexpr (requires { own.depth; }) return 4 * own.depth;
-                                     return requires { own.table; } ? 32 : 4;
-                                   }),
-                   step.action);
+    const int64_t cost = std::visit(
+        c10::overloaded([](const step::Multiply& own) { return own.depth; },
+                        [](const step::MultiplyWithin& own) { return own.depth; },
+                        [&](const step::Best& own) {
+                          const int64_t each = own.op.items ? own.depth * own.interests : 4;
+                          return own.op.itemCount * each / step.width;
+                        },
+                        []<class Kind>(const Kind& own) -> int64_t {
+                          if constexpr (requires { own.depth; }) return 4 * own.depth;
+                          return requires { own.table; } ? 32 : 4;
+                        }),
+        step.action);
     (step.domain.hasHistory() ? stage.positionWork : stage.rowWork) +=
         step.groups * std::max<int64_t>(step.width * cost, 64);
+    if (step.as<step::Recur>() != nullptr) stage.fewestRuns = kRecurringRuns;
+    if (const auto* best = step.as<step::Best>(); best != nullptr && best->op.items) {
+      stage.wholeRows = kPanelQueries;
+      weightBytes += best->op.itemCount * best->depth * 4;
+      fewestGroups = std::min(fewestGroups, step.groups);
+    }
     const auto* product = step.as<step::Multiply>();
     if (product == nullptr || step.domain.hasHistory()) return;
     weightBytes += step.width * product->depth * 4;
@@ -73,12 +90,12 @@ void chooseTile(Stage& stage, int64_t outputBytes) {
     const int64_t sharing =
         std::clamp(weightBytes / kWeightBytesForEachRow, kFewestRows, kMostRows);
     // More registers than weights would cost more to move than they save.
-    const int64_t fitting =
-        std::max(weightBytes, kFewestRows * kTileBytes / 4) / (stage.rowBytes + 1);
+    const int64_t fitting = std::clamp(weightBytes, kFewestRows * kTileBytes / 4, kMostTileBytes) /
+                            (stage.rowBytes + 1);
     rows = std::max(rows, std::min((sharing + fewestGroups - 1) / fewestGroups, fitting));
   }
-  stage.tileRows =
-      std::clamp<int64_t>(rows - (rows > kWholeTiles ? rows % kWholeTiles : 0), 1, kMaxTileRows);
+  stage.tileRows = std::clamp<int64_t>(rows - (rows > stage.wholeRows ? rows % stage.wholeRows : 0),
+                                       1, kMaxTileRows);
 }
 
 class StageMaker {

@@ -1,0 +1,82 @@
+// The functions that activations are made of, within two units in the last place. Unlike a
+// library's, they are inlined, and several times as fast. Each polynomial is a minimax fit on its
+// range.
+#pragma once
+
+#include "ops/rows/cpu/kernels/row_lanes.h"
+
+// NOLINTBEGIN(misc-anonymous-namespace-in-header,portability-simd-intrinsics)
+namespace recfuse::rows::RECFUSE_SIMD {
+namespace {
+
+using Bits = Vector<int32_t, kFloatLanes>;
+
+RECFUSE_INLINE Floats magnitude(Floats x) {
+  return __builtin_bit_cast(Floats, __builtin_bit_cast(Bits, x) & INT32_MAX);
+}
+
+// For a magnitude.
+RECFUSE_INLINE Floats withSignOf(Floats x, Floats size) {
+  return __builtin_bit_cast(
+      Floats, (__builtin_bit_cast(Bits, x) & INT32_MIN) | __builtin_bit_cast(Bits, size));
+}
+
+// The highest power comes first.
+template <class... Rest>
+RECFUSE_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  Floats sum = all(first);
+  ((sum = addProduct(sum, x, all(rest))), ...);
+  return sum;
+}
+
+RECFUSE_INLINE Floats exponential(Floats x) {
+  constexpr float kRounder = 0x1.8p23F;
+  x = x < -110 ? all(-110) : x;
+  x = x > 89 ? all(89) : x;
+  const Floats rounded = addProduct(x, all(1.44269502F), all(kRounder));
+  const Floats twos = rounded - kRounder;
+  const Floats rest =
+      addProduct(twos, all(2.12194442e-4F), addProduct(twos, all(-0.693359375F), x));
+  const Floats near = addProduct(polynomial(rest, 0.00138144894F, 0.00836873334F, 0.041668389F,
+                                            0.166665211F, 0.49999994F),
+                                 rest * rest, rest) +
+                      1;
+#ifdef __AVX512F__
+  return _mm512_maskz_scalef_ps(0xffff, near, twos);
+#else
+  // In two halves, since the whole power may be no normal float.
+  const Bits power = (__builtin_bit_cast(Bits, rounded) & 0x7fffff) - 0x400000;
+  const auto asFloats = [](Bits each) {
+    return __builtin_bit_cast(Floats, ((each + 127) & 0xff) << 23);
+  };
+  return near * asFloats(power >> 1) * asFloats(power - (power >> 1));
+#endif
+}
+
+RECFUSE_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+RECFUSE_INLINE Floats hyperbolicTangent(Floats x) {
+  const Floats size = magnitude(x);
+  const Floats square = x * x;
+  const Floats small = addProduct(polynomial(square, -0.00570495566F, 0.0206390657F, -0.0537397116F,
+                                             0.133314416F, -0.333332807F),
+                                  square * size, size);
+  return withSignOf(x, size < 0.625F ? small : 1 - 2 / (exponential(size + size) + 1));
+}
+
+RECFUSE_INLINE Floats errorFunction(Floats x) {
+  Floats size = magnitude(x);
+  size = size > 4 ? all(4) : size;
+  const Floats small = addProduct(polynomial(x * x, -0.000599935593F, 0.0049948208F, -0.0267677139F,
+                                             0.112818457F, -0.376124978F, 0.128379151F),
+                                  size, size);
+  const Floats logOfRest =
+      addProduct(polynomial(size, -1.5192205e-05F, 0.000359645579F, -0.00378172752F, 0.0240361076F,
+                            -0.10653317F, -0.634984255F, -0.128686905F),
+                 size, -size);
+  return withSignOf(x, size < 0.92F ? small : 1 - exponential(logOfRest));
+}
+
+}  // namespace
+}  // namespace recfuse::rows::RECFUSE_SIMD
+// NOLINTEND(misc-anonymous-namespace-in-header,portability-simd-intrinsics)

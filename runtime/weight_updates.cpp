@@ -1,6 +1,7 @@
 #include "runtime/weight_updates.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <fmt/ranges.h>
 
 #include "passes/analysis/aliases.h"
@@ -54,6 +55,14 @@ at::Tensor checkedRows(const WeightUpdate& update, const at::Tensor& rows,
   return numbers.to(weight.device());
 }
 
+// What row programs keep of those rows follows.
+void writeRows(const at::Tensor& weight, const at::Tensor& rows, const at::Tensor& values) {
+  c10::Dispatcher::singleton()
+      .findSchemaOrThrow("recfuse_tools::write_rows", "")
+      .typed<void(const at::Tensor&, const at::Tensor&, const at::Tensor&)>()
+      .call(weight, rows, values);
+}
+
 }  // namespace
 
 void writeWeights(const jit::Module& module, std::vector<WeightUpdate> updates) {
@@ -81,7 +90,8 @@ void writeWeights(const jit::Module& module, std::vector<WeightUpdate> updates) 
   }
   for (const WeightUpdate& update : updates) {
     at::Tensor weight = weightOf(module, update);
-    update.rows ? weight.index_copy_(0, *update.rows, update.values) : weight.copy_(update.values);
+    update.rows ? writeRows(weight, *update.rows, update.values)
+                : void(weight.copy_(update.values));
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "ops/cpu/simd.h"
 #include "ops/rows/cpu/schedule/schedule.h"
+#include "ops/rows/cpu/sequences/item_codes.h"
 #include "ops/rows/import/rows_plan.h"
 #include "ops/rows/ir/binding.h"
 
@@ -31,6 +32,8 @@ class ProgramCache {
 
   // Leaves the binding matched to what it finds.
   Found get(const RowsPlan& plan, SourceValues values, Binding& binding);
+
+  ItemCodes itemCodes;
 
  private:
   struct Known {

@@ -57,8 +57,8 @@ class RowKernel final : public FusedKernel {
         return leave(reason.what());
       }
     }
-    if (const Obstacle obstacle =
-            execute({program, ready->schedule, binding, ready->packData, results.places()}))
+    if (const Obstacle obstacle = execute({program, ready->schedule, binding, ready->packData,
+                                           results.places(), cache->itemCodes}))
       return leave(obstacle);
     results.finish();
     return true;

@@ -98,7 +98,8 @@ std::optional<bool> Facts::tensorTest(Node* node) {
   });
   Node* maker = later->node();
   bool isNew = maker->kind().is_aten() && isTrusted(maker) && maker != earlier->node();
-  for (size_t i = 0; isNew && i < maker->inputs().size(); ++i)
+  // A transpose is another tensor, on the same memory.
+  for (size_t i = 0; isNew && !isOp(maker, "aten::transpose") && i < maker->inputs().size(); ++i)
     isNew = !holdsTensor(maker->input(i)->type()) || !mayReturnPartOf(maker, i);
   if (earlier != later && !isNew) return std::nullopt;
   return (earlier == later) == (node->kind() == c10::aten::__is__);

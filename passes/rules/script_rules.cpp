@@ -106,9 +106,10 @@ const RuleRows kScriptRules{
     {{"aten::Int"}, {.safe = holdsInt}},
 
     {{"aten::dim", "aten::numel"}, {.traits = kMeasures, .safe = always, .vetted = {""}}},
-    {{"prim::dtype", "prim::layout"}, {.traits = kMeasures, .safe = always}},
-    {{"aten::_shape_as_tensor", "aten::element_size", "aten::is_complex", "aten::is_floating_point",
-      "prim::is_mkldnn", "prim::is_nested", "prim::is_quantized", "prim::is_sparse", "prim::shape"},
+    {{"aten::is_floating_point", "prim::dtype", "prim::is_nested", "prim::layout"},
+     {.traits = kMeasures, .safe = always}},
+    {{"aten::_shape_as_tensor", "aten::element_size", "aten::is_complex", "prim::is_mkldnn",
+      "prim::is_quantized", "prim::is_sparse", "prim::shape"},
      {.traits = kMeasures}},
     {{"aten::size"},
      {.traits = kMeasures, .length = lengthOfSizes, .safe = sizeExists, .vetted = {"", "int"}}},

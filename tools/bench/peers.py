@@ -69,7 +69,12 @@ def traced_to_onnx(model: Positional, names: list[str]) -> bytes:
 def exported_to_onnx(model: Positional, names: list[str]) -> bytes:
     shapes = dynamic_batch(model)
     program = torch.onnx.export(
-        model, model.example, input_names=names, dynamic_shapes=shapes, opset_version=23, verbose=False
+        model,
+        model.example,
+        input_names=names,
+        dynamic_shapes=shapes,
+        opset_version=23,
+        verbose=False,
     )
     assert program is not None
     return bytes(program.model_proto.SerializeToString())

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/rows/cpu/schedule/schedule.h"
+#include "ops/rows/cpu/sequences/item_codes.h"
 #include "ops/rows/ir/binding.h"
 
 namespace recfuse::rows {
@@ -13,6 +14,7 @@ struct Execution {
   c10::ArrayRef<char*> packs;
   // Each has its batch first, and then its history.
   c10::ArrayRef<char*> outputs;
+  ItemCodes& itemCodes;
 };
 
 // What is computed once runs on the caller's thread, and then each batch in tiles.

@@ -114,7 +114,10 @@ Obstacle StageRunner::walk(const step::Attend& own, const Step& step) {
                            windowOf(own.keys, row),
                            !needsAll(row)};
     clearOutside(step, job.tracks.back(), own.queries, job.queries);
-    const Obstacle obstacle = attend(job);
+    const bool lacksFirst =
+        own.op.needsFirst && job.queries.size() < binding_.sizeOf(own.queries) &&
+        (job.queries.size() == 0 || (own.op.hidesLater && job.queries.start > 0));
+    const Obstacle obstacle = lacksFirst ? kNeedsAll : attend(job);
     if (obstacle != nullptr && obstacle != kNeedsAll) return obstacle;
     if (obstacle != nullptr) all = demandAll(row);
   }
@@ -158,7 +161,8 @@ Obstacle StageRunner::walk(const step::Recur& own, const Step& step) {
 }
 
 Obstacle StageRunner::walk(const step::Best& /*own*/, const Step& step) {
-  return chooseBest({step, binding_, tracksOf(step, 0, rows_), allRows(step)});
+  return chooseBest(
+      {step, binding_, tracksOf(step, 0, rows_), allRows(step), execution_.itemCodes});
 }
 
 int64_t StageRunner::allRows(const Step& step) const {

@@ -40,6 +40,8 @@ struct ExpressionNode {
   // What is known of it where the key comes after the query, and where the two are one position.
   std::optional<Interval> ifLater;
   std::optional<Interval> ifSame;
+  // It has one value up to a diagonal, and another past it.
+  bool isTriangle = false;
 
   bool isSoftmax() const { return kind == Kind::Softmax || kind == Kind::SafeSoftmax; }
 };

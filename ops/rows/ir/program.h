@@ -136,6 +136,8 @@ struct Attend {
   bool hidesOutside = false;
   // No such key has a higher score. Under a softmax, the proof needs another that is far above it.
   float ceiling = -INFINITY;
+  // The proofs rest on the result of one query, which if later keys are hidden, is the first.
+  bool needsFirst = false;
 };
 // The last two axes are positions and columns. The result has the state after each position, which
 // for an LSTM is its output and then its cell. Positions past a length are zeros.
@@ -156,6 +158,8 @@ struct Best {
   Expression scores;
   // If given, the score of the items that the second input names.
   std::optional<float> ifSeen;
+  // If given, no score falls as a dot product rises, as long as these nodes are positive.
+  std::optional<std::vector<int>> risesIfPositive;
 };
 // The scores or the positions in a result of Best, by its type.
 struct Unpack {};

@@ -168,6 +168,8 @@ class AttentionFinder final : ExpressionFinder {
         const at::Tensor all = node.isPair ? constantOf(operands_.at(at)) : at::Tensor();
         if (!all.defined() || all.size(-1) < 2) continue;
         node.ifLater = intervalOf(all.masked_select(at::ones(all.sizes(), c10::kBool).triu(1)));
+        const at::Tensor lower = all.masked_select(at::ones(all.sizes(), c10::kBool).tril());
+        node.isTriangle = node.ifLater->isPoint() && intervalOf(lower).isPoint();
         if (isSquare) node.ifSame = intervalOf(all.diagonal(0, -2, -1));
       }
       if (node.kind == Kind::Cast) forms[at] = forms[node.inputs[0]];
@@ -181,6 +183,7 @@ class AttentionFinder final : ExpressionFinder {
         return difference < 0 || (difference == 0 && node.operation == Operation::AtMost);
       };
       if (holdsAt(1) == (form->key < 0)) node.ifLater = Interval::at(holdsAt(1) ? 1 : 0);
+      node.isTriangle = node.ifLater.has_value();
       if (isSquare) node.ifSame = Interval::at(holdsAt(0) ? 1 : 0);
     }
   }

@@ -21,6 +21,7 @@ class ScoringFinder final : ExpressionFinder {
     nodeFor(scores);
     if (!best_.items) return std::nullopt;
     best_.scores = nodes_;
+    best_.risesIfPositive = factorsOfDots();
     axes_[interest()] = {};
     axes_[item()] = given.axes.back();
     return program_.add({best_, inputs_, Number::I64, axes_});
@@ -33,6 +34,36 @@ class ScoringFinder final : ExpressionFinder {
   int interest() const { return item() - 1; }
 
   bool isInside(const Placed& placed) const override { return placed.axisAt(item()) != kNone; }
+
+  // Empty unless the scores are made of the dot products by sums, choices and such factors.
+  std::optional<std::vector<int>> factorsOfDots() const {
+    std::vector<int> factors;
+    std::vector<bool> follows;
+    for (const ExpressionNode& node : nodes_) {
+      const auto reads = [&](size_t i) -> bool { return follows[node.inputs[i]]; };
+      const auto readsAny =
+          std::ranges::any_of(node.inputs, [&](int at) -> bool { return follows[at]; });
+      follows.push_back(node.kind == Kind::Dot || readsAny);
+      if (!readsAny || node.kind == Kind::BestInterest) continue;
+      if (node.kind != Kind::Map) return std::nullopt;
+      switch (node.operation) {
+        case Operation::Add:
+        case Operation::Max:
+        case Operation::Min: break;
+        case Operation::Sub:
+        case Operation::Where:
+          if (reads(node.operation == Operation::Sub ? 1 : 0)) return std::nullopt;
+          break;
+        case Operation::Mul:
+        case Operation::Div:
+          if (reads(1) && (reads(0) || node.operation == Operation::Div)) return std::nullopt;
+          factors.push_back(node.inputs[reads(0) ? 1 : 0]);
+          break;
+        default: return std::nullopt;
+      }
+    }
+    return factors;
+  }
 
   // With its last axis, which is no items, in their place.
   ValueId arrangedWithLast(Placed placed) {

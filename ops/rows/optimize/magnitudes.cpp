@@ -164,6 +164,42 @@ std::optional<float> Magnitudes::hides(ValueId attention, Keys keys, const Looku
              : std::nullopt;
 }
 
+// Whether a query from which all keys are hidden means that they are hidden from the first too.
+// That holds if only the keys decide where a score is minus infinity, or they and one causal mask.
+bool Magnitudes::hidesAllFromFirst(ValueId attention) {
+  const Value& value = program_[attention];
+  const Expression& nodes = value.as<op::Attend>()->weights;
+  const Lookup any = [&](ValueId input) { return of(input); };
+  const auto intervals =
+      ofNodes(attention, Keys::Any, any, [](const Interval& scores, bool) { return scores; });
+  const auto triangles = std::ranges::count_if(nodes, &ExpressionNode::isTriangle);
+  if (triangles > 1 || (triangles == 1 && hides(attention, Keys::Later, any) != -INFINITY))
+    return false;
+  std::vector<bool> followsQuery;
+  std::vector<bool> hidesByQuery;
+  for (const ExpressionNode& node : nodes) {
+    const auto anyInput = [&](const auto& holds) {
+      return std::ranges::any_of(node.inputs, holds);
+    };
+    if (node.isSoftmax()) return !hidesByQuery[node.inputs[0]];
+    const bool hasQueries = node.operand != kNone &&
+                            !program_[value.inputs[node.operand]].axes[value.rank() - 3].isOne();
+    followsQuery.push_back(!node.isTriangle &&
+                           (hasQueries || node.kind == ExpressionNode::Kind::Dot ||
+                            anyInput([&](int at) -> bool { return followsQuery[at]; })));
+    const bool isMap = node.kind == ExpressionNode::Kind::Map;
+    const bool passesOn = isMap && (node.operation == Operation::Where
+                                        ? !followsQuery[node.inputs[0]]
+                                        : node.operation == Operation::Add && anyInput([&](int at) {
+                                            return intervals[at].least == -INFINITY;
+                                          }));
+    hidesByQuery.push_back(intervals[hidesByQuery.size()].least == -INFINITY &&
+                           (passesOn ? anyInput([&](int at) -> bool { return hidesByQuery[at]; })
+                                     : followsQuery.back()));
+  }
+  return false;
+}
+
 Interval Magnitudes::ofAttention(ValueId id) {
   const Lookup any = [&](ValueId input) { return of(input); };
   const Value& value = program_[id];
@@ -175,7 +211,11 @@ Interval Magnitudes::ofAttention(ValueId id) {
   });
   const std::vector<Interval> nodes =
       ofNodes(id, Keys::Any, any, [&](const Interval& scores, bool isSafe) {
-        return sharesOf(scores, !isSafe && !seesItself);
+        const bool mayBeNan = !isSafe && !seesItself && scores.least == -INFINITY;
+        // A NaN of the first query is then past the limit.
+        const bool isChecked = mayBeNan && std::isfinite(limit_) && hidesAllFromFirst(id);
+        if (isChecked) limited.insert(id);
+        return sharesOf(scores, mayBeNan && !isChecked);
       });
   const ValueId values = value.inputs[op::Attend::Values];
   const bool sumsToOne = value.as<op::Attend>()->weights.back().isSoftmax();

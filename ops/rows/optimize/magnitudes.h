@@ -65,6 +65,7 @@ class Magnitudes {
   Interval ofProduct(ValueId id, const op::Product& product);
   Interval normalized(const Interval& interval, const Statistics& statistics);
   Interval ofAttention(ValueId id);
+  bool hidesAllFromFirst(ValueId attention);
   // Of each node. `shares` takes the scores of a softmax, and whether it is a safe one.
   std::vector<Interval> ofNodes(ValueId attention, Keys keys, const Lookup& input,
                                 const std::function<Interval(const Interval&, bool)>& shares);

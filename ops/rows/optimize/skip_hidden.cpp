@@ -284,8 +284,10 @@ void apply(const Proofs& proofs, const std::map<int, WindowFinder>& finders, Pro
       }
     }
   }
-  for (const ValueId id : proofs.limited)
+  for (const ValueId id : proofs.limited) {
     program.values[id].limit = static_cast<float>(proofs.limit);
+    if (program[id].is<op::Attend>()) attention(id, -INFINITY).needsFirst = true;
+  }
 }
 
 const char* whyNoWindow(const Program& program, ValueId obstacle) {

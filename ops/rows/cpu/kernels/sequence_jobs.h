@@ -50,4 +50,23 @@ inline constexpr int64_t kMostScores = 96 * kPanelQueries;
 RECFUSE_SIMD_FUNCTION(findOverBars, int64_t(const float* scores, int64_t count, const float* bars,
                                             int64_t period, int32_t* found));
 
+// Items in 8 bits, in blocks of one item for each lane. A block has a vector for each four columns,
+// and then the items' scales, the norms of their levels, and the norms of their errors.
+inline int64_t bytesOfCodes(int64_t depth) { return (depth + 3) / 4 * 4 + 12; }
+// Writes the item into its place among `codes`.
+RECFUSE_SIMD_FUNCTION(encodeItem, void(const float* row, int64_t depth, char* codes, int64_t item));
+
+// A query in 7 bits, so that two products never overflow 16.
+struct QueryCode {
+  const int8_t* levels;
+  float scale;
+  int32_t levelSum;
+  float norm;
+  float error;
+};
+// No dot product in float32 with one of the `count` items at `codes` is above its bound, unless
+// that is NaN. It writes whole vectors.
+RECFUSE_SIMD_FUNCTION(boundDots, void(const QueryCode& query, const char* codes, int64_t count,
+                                      int64_t depth, float* bounds));
+
 }  // namespace recfuse::rows

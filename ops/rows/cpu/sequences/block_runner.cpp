@@ -96,6 +96,18 @@ float BlockRunner::softmax(int node) {
                      nodes_[node].kind == ExpressionNode::Kind::SafeSoftmax);
 }
 
+bool BlockRunner::isPositive(int node) const {
+  const Plane& plane = planes_[node];
+  int32_t others = 0;
+  for (int64_t row = 0; row < (plane.rowStride != 0 ? rows_ : 1); ++row) {
+    const float* from = plane.floats().data + row * plane.floats().stride;
+    // With no branch, so that it is done in vectors.
+    for (int64_t i = 0; i < (plane.splat ? 1 : columns_); ++i)
+      others |= static_cast<int32_t>(!(from[i] > 0)) | static_cast<int32_t>(from[i] == INFINITY);
+  }
+  return others == 0;
+}
+
 void BlockRunner::keepLarger(int node, bool isFirst) {
   const Plane next = planes_[nodes_[node].inputs[0]];
   mapFloats(jobFor(node, {next, isFirst ? next : planes_[node]}, Number::F32, true),

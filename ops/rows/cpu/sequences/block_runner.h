@@ -37,6 +37,9 @@ class BlockRunner {
   // For the best of several: the first time, it takes its input.
   void keepLarger(int node, bool isFirst);
 
+  // For floats, which must also be finite.
+  bool isPositive(int node) const;
+
   const Plane& operator[](int node) const { return planes_[node]; }
 
  private:

@@ -46,6 +46,7 @@ constexpr std::array kPasses{
     Pass{kComputeOnce, sinkRepeats},
     Pass{kFuseDense, exposeRecurrences},
     Pass{kFuseDense, exposeItems},
+    Pass{kFuseDense, exposeTakes},
     Pass{kFuseRows, fuseRows},
     Pass{kFuseLookups, fuseRemainingLookups},
     Pass{kFoldBatchNorm, foldBatchNorm, false},

@@ -17,6 +17,7 @@ void fuseQuantizedLookups(Rewriter& rewriter);
 void sinkRepeats(Rewriter& rewriter);
 void exposeRecurrences(Rewriter& rewriter);
 void exposeItems(Rewriter& rewriter);
+void exposeTakes(Rewriter& rewriter);
 void fuseRows(Rewriter& rewriter);
 void fuseRemainingLookups(Rewriter& rewriter);
 void foldBatchNorm(Rewriter& rewriter);

@@ -139,6 +139,11 @@ Node* Builder::node(std::string_view name, c10::ArrayRef<Value*> inputs,
 }
 
 Value* Builder::constant(const IValue& value) const {
+  // insertConstant() would refuse a parameter.
+  if (value.isTensor() && value.toTensor().defined())
+    return node("prim::Constant", {}, {c10::TensorType::get()})
+        ->t_(c10::attr::value, value.toTensor())
+        ->output();
   const jit::WithInsertPoint here(before_);
   return before_->owningGraph()->insertConstant(value);
 }

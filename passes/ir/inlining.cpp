@@ -48,9 +48,24 @@ std::shared_ptr<Graph> inlinedCopy(Graph& graph) {
   return copy;
 }
 
+void restoreNumbers(Graph& graph) {
+  static const Names kTakeNumbers{"aten::add", "aten::add_", "aten::div", "aten::div_",
+                                  "aten::mul", "aten::mul_", "aten::sub", "aten::sub_"};
+  for (Node* node : allNodes(graph.block())) {
+    if (!kTakeNumbers.contains(nameOf(node)) || node->inputs().size() < 2 ||
+        !isTensor(node->input(0)) || argument(node, "out") != nullptr)
+      continue;
+    const auto number = constantTensor(node->input(1));
+    if (number && number->unsafeGetTensorImpl()->is_wrapped_number() &&
+        number->scalar_type() == c10::kDouble)
+      node->replaceInput(1, Builder(node).constant(number->item<double>()));
+  }
+}
+
 std::shared_ptr<Graph> asTorchRunsIt(Graph& graph) {
   std::shared_ptr<Graph> copy = inlinedCopy(graph);
   mergeSubmoduleReads(*copy);
+  restoreNumbers(*copy);
   // What torch drops cannot raise in the original, and so must not raise here.
   jit::ConstantPropagationImmutableTypes(copy);
   if (jit::autocastEnabled() && std::ranges::any_of(allNodes(copy->block()), boundsAutocastBlock)) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "passes/cleanup/cleanup.h"
+#include "passes/ir/inlining.h"
 #include "passes/module/finishing.h"
 
 namespace recfuse {
@@ -118,6 +119,7 @@ std::shared_ptr<Graph> generalPathOf(const jit::Method& method, ModuleState& sta
   std::shared_ptr<Graph> graph = method.graph()->copy();
   CallInliner inliner(state.module().type(), dropsRanges);
   inliner.run(*graph);
+  restoreNumbers(*graph);
   Remarks ignored;
   if (dropsRanges) dropProfilerRanges(*graph, ignored);
   for (Node* node : allNodes(graph->block())) {

@@ -21,13 +21,21 @@ from differential import rankers
 from differential.host import compile_program, draw_updates, make_request, odd_requests, source_of
 from differential.programs import Program
 from differential.ranker_requests import draw_requests, draw_samples
-from differential.rounding import assert_rounds_alike
+from differential.rounding import assert_rounds_alike, with_ties_alike
+from differential.sequences import Sequencer
 from recfuse._models import take
 from recfuse._rewrite import _rewrite
 from support.answers import assert_equal, assert_same_outcome, run
 from support.steps import fallbacks_counted
 
 BATCH = 100
+# What the IR says of each.
+SKIPS = {
+    "windows": "Its window",
+    "causal attention": "without later keys",
+    "takes": "= take",
+    "scoring": "the items of",
+}
 # enable_out_variant, optimize_memory, manage_output_tensors
 PLANNERS = [(False, False, False), (True, False, False), (True, True, False), (True, True, True)]
 
@@ -214,16 +222,52 @@ def check_ranker(seed):
     return passes_in(report), raised, len(requests)
 
 
+def check_sequencer(seed):
+    """As check_ranker(). Halfway, a row of a table becomes one that nothing may be skipped for."""
+    rng = random.Random(f"requests {seed}")
+    torch.manual_seed(seed)
+    model = Sequencer(seed)
+    samples = [model.request(rng, *sizes) for sizes in rng.choice([((6, 12), (2, 9)), ((4, 4),)])]
+    skip = rng.choice([(), (), (), (), (), ["compute_once"], ["skip_padding"]])
+    module, report = _rewrite(take(model.compile(), samples), False, (), skip)
+    module, original = loaded(saved(module)), model.compile()
+    requests, raised = model.requests(rng), 0
+    for index, request in enumerate([*requests, *requests[:3]]):
+        if index == len(requests):
+            name, row, value = model.spoiled_row(rng)
+            for each in (original, module):
+                getattr(each, name)[row] = getattr(each, name)[row] * value
+        expected = run(plainly(original), request)
+        with fallbacks_counted() as reasons:
+            outcome = with_ties_alike(run(module, request), expected, model.tolerance)
+        raised += expected.error is not None
+        assert_rounds_alike(outcome, expected, original, request, model.tolerance, most=1e30)
+        assert expected.error or not reasons, f"{request[0]['ids'].shape}: {dict(reasons)}"
+    assert sum("row_program" in node for node in report["fast_path"]) == 1, report["fast_path"]
+    skips = {
+        name for name, text in SKIPS.items() if any(text in each for each in report["programs"])
+    }
+    return passes_in(report) | skips, raised, len(requests) + 3
+
+
+def is_sequencer(seed):
+    return seed % 7 == 4
+
+
 def is_ranker(seed):
     return seed % 7 >= 5
 
 
 def source_for(seed):
+    if is_sequencer(seed):
+        return Sequencer(seed).source
     return rankers.Ranker(seed).source if is_ranker(seed) else source_of(Program(seed).body)
 
 
 def check_or_describe(seed):
     try:
+        if is_sequencer(seed):
+            return check_sequencer(seed)
         return check_ranker(seed) if is_ranker(seed) else check(Program(seed).body, seed)
     except Exception as error:
         return (
@@ -252,9 +296,11 @@ def main():
     parser.add_argument("--programs", type=int, default=10_000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--sequences", action="store_true", help="only the seeds of those models")
     parser.add_argument("--keep-going", action="store_true")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.programs)
+    seeds = list(filter(is_sequencer, seeds)) if options.sequences else seeds
     faulthandler.enable()
     load_libraries()
     fired, totals = Counter(), Counter()

@@ -1,6 +1,7 @@
 """Plants one fault at a time, and checks that the campaign finds it.
 
 Each is compiled into a copy of the libraries. The sources and the build stay as they are.
+Arguments choose the faults whose files start with them.
 """
 
 import os
@@ -133,6 +134,31 @@ FAULTS = [
         "value_or(true) && needed",
         "value_or(false) || needed",
     ),
+    # Attention, windows, recurrence and scoring.
+    Fault("ops/rows/optimize/push_takes.cpp", "{first, literal}", "{literal, literal}"),
+    Fault(
+        "ops/rows/optimize/fuse_attention.cpp",
+        "if (holdsAt(1) == (form->key < 0)) node.ifLater = Interval::at(holdsAt(1) ? 1 : 0);",
+        "node.ifLater = Interval::at(form->key < 0 ? 1 : 0);",
+    ),
+    Fault(
+        "ops/rows/optimize/fuse_scoring.cpp", "best_.ifSeen = scatter->value;", "best_.ifSeen = 0;"
+    ),
+    Fault("ops/rows/optimize/skip_hidden.cpp", "value.mayRaise() || sums(0)", "value.mayRaise()"),
+    Fault(
+        "ops/rows/optimize/skip_hidden.cpp",
+        "return causal_->contains(id);",
+        "return window_.hiding[id] = -INFINITY;",
+    ),
+    Fault("ops/rows/optimize/magnitudes.cpp", "  limited.insert(id);\n  return", "  return"),
+    Fault(
+        "ops/rows/cpu/sequences/attention.cpp", "skips && !(lowest", "false && skips && !(lowest"
+    ),
+    Fault(
+        "ops/rows/cpu/stage_walks.cpp",
+        "if (!window.holds({position, position + 1}))",
+        "if (window.size() < 0)",
+    ),
     Fault("ops/rows/import/sizes.cpp", "fix(a.isFixed() ? b : a);", ""),
     Fault("ops/rows/ir/binding.cpp", "if (!areInTable) return kBadId;", ""),
     Fault(
@@ -188,7 +214,7 @@ def is_caught(fault):
     with tempfile.TemporaryDirectory() as folder:
         plant(fault, Path(folder))
         seed = first_failing_seed(
-            ["--programs", "3000", *sys.argv[1:]],
+            ["--programs", "3000"],
             RECFUSE_BUILD_DIR=folder,
             LD_LIBRARY_PATH=f"{folder}/lib",
         )
@@ -202,6 +228,7 @@ def is_caught(fault):
 
 
 if __name__ == "__main__":
-    missed = [fault for fault in FAULTS if not is_caught(fault)]
-    print(f"{len(FAULTS) - len(missed)} passed, {len(missed)} failed")
+    chosen = [fault for fault in FAULTS if fault.file.startswith(tuple(sys.argv[1:]) or "")]
+    missed = [fault for fault in chosen if not is_caught(fault)]
+    print(f"{len(chosen) - len(missed)} passed, {len(missed)} failed")
     sys.exit(1 if missed else 0)

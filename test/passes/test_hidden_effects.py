@@ -136,3 +136,16 @@ def test_index_outside_a_tuple():
 
     result = rewrite(steps, [(X, torch.tensor(0))], [(X, torch.tensor(1)), (X[0], torch.tensor(1))])
     assert result.raised == 1
+
+
+def test_float_of_a_trace_promotes_nothing_after_saving():
+    class Masked(torch.nn.Module):
+        def forward(self, x):
+            return x - 1e9 * (x > 0)
+
+    request = (torch.randn(3, 4),)
+    result = rewrite(
+        torch.jit.trace(Masked().eval(), request), [request], [(torch.randn(2, 3, 4),)]
+    )
+    assert result.module(*request).dtype == torch.float32
+    assert result.module.recfuse_general_forward(*request).dtype == torch.float32

@@ -21,6 +21,8 @@ class Case:
     widths: tuple[int, ...] = WIDTHS
     batches: tuple[int, ...] = (0, 1, 2, 13)
     depth: int = 21
+    # Whether its steps serve an empty batch or history, which torch answers.
+    empty: bool = True
 
     def __str__(self):
         shape = "history" if self.history else "matrix"
@@ -68,6 +70,10 @@ matrix("pow", "x.pow(2)", "x.pow(3)", "p.pow(0.5)", "p.pow(-0.5)", "p.pow(x)", "
 each("square neg abs", add, "x.OP()")
 each("square neg abs", matrix, "(x * 3).OP_()")
 matrix("neg", "-i")
+matrix("abs", "i.abs()", "i32.abs()")
+matrix("mul", "a * b")
+add("nan_to_num", "(x / (i * 1.0) * j).nan_to_num(0.5, 7.0, -9.0)")
+add("isnan", "x.log().isnan()")
 each("maximum minimum", add, "x.OP(y)")
 each("maximum minimum", matrix, "i.OP(j)")
 add("clamp", "x.clamp(-0.5, 1)")
@@ -115,6 +121,7 @@ each(REDUCTIONS, add, "x.OP([-1])")
 each(REDUCTIONS, history, "x.OP([1])")
 each(REDUCTIONS, matrix, "fields.OP([1], keepdim=True)", "fields.OP([1, 2])")
 add("sum", "a.sum(1)")
+each("any all", add, "a.OP(1)", "a[..., :2].OP(-1, True)")
 each("var std", matrix, "x.OP([1], unbiased=False)", "x.OP([1], correction=0)")
 each("max min", add, "x.OP(-1)[0]", "x.OP(1, True)[0]")
 each("max min", matrix, "x.OP(y)")
@@ -170,6 +177,55 @@ history(
     f"{ATTEND}(item.unsqueeze(1), x, y)",
     f"{ATTEND}(item.unsqueeze(1), x, y, a[:, :, 0].unsqueeze(1))",
 )
+history(
+    "scaled_dot_product_attention",
+    f"{ATTEND}(x * 0.3, y, p, is_causal=True)",
+    f"{ATTEND}(x * 0.3, y, p, a[:, :, 0].unsqueeze(1))",
+    f"{ATTEND}(x * 0.3, fields, fields + 1)",
+)
+QKV = "W, 1, gates[: 3 * W], shifts[: 3 * W], square, u"
+history(
+    "_native_multi_head_attention",
+    f"torch.OP(x, x, x, {QKV}, None, False)[0]",
+    f"torch.OP(x, y, p, {QKV}, a[:, :, 0] & (ids < 0), True, True, 1)[1]",
+    empty=False,
+)
+for flags in ("False, False", "True, True"):
+    REST = f"{flags}, 1e-5, v, u, v, u, gates, shifts, gates.t() * 0.5, u"
+    history("_transformer_encoder_layer_fwd", f"torch.OP(x, {QKV}, {REST})", empty=False)
+matrix("einsum", "torch.einsum('btd,tdh->bth', [fields, stacked])")
+matrix("einsum", "torch.einsum('bd,edh->beh', [x, stacked])")
+matrix("matmul", "fields.unsqueeze(2) @ stacked")
+
+# Recurrences. The tests of the pass that makes the packed ones have more.
+GRU = "[gates[: 3 * W], gates[W:], shifts[: 3 * W], shifts[W:]], True, 1"
+LSTM = "[gates, gates * 0.5, shifts, shifts], True, 1"
+START, LENGTHS = "item.unsqueeze(0)", "lengths.clamp(1)"
+history("gru", *(f"torch.gru(x, {START}, {GRU}, 0.0, False, False, True)[{i}]" for i in (0, 1)))
+history(
+    "lstm",
+    *(f"torch.lstm(x, [{START}, {START}], {LSTM}, 0.0, False, False, True)[{i}]" for i in (0, 2)),
+)
+history(
+    "recfuse::packed_gru",
+    f"torch.ops.recfuse.OP(x, {LENGTHS}, {START}, {GRU}, False, True, 0.5, -1)[0]",
+)
+history(
+    "recfuse::packed_lstm",
+    f"torch.ops.recfuse.OP(x, {LENGTHS}, [{START}, {START}], {LSTM}, False, True, 0, -1)[2]",
+)
+
+# Positions.
+each("tril triu", matrix, "fields.OP()", "fields.OP(-1)", "(fields > 0).OP(2)")
+each("tril triu", history, "x.OP(1)", "i.OP()")
+matrix("gather", "x.gather(1, ids % W)", "i.gather(1, ids % W)")
+history("gather", "x.gather(1, (lengths - 1).clamp(0).view(-1, 1, 1).expand(-1, 1, W))")
+history("index", "x[torch.arange(x.size(0)), lengths - 1]", empty=False)
+add("index", "u[i.clamp(0, 6)]")
+matrix("scatter", "x.scatter(1, ids % W, 0.3)", "(x * 3).scatter_(1, ids % W, 0.3)")
+for result in (0, 1):
+    matrix("topk", f"(x @ items.t().contiguous()).topk(9)[{result}]")
+    matrix("topk", f"(x @ items.t()).topk(9)[{result}]", batches=(0, 1, 2, 5, 13, 70))
 
 # Lookups.
 OFFSETS = "torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)"

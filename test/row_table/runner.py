@@ -84,6 +84,8 @@ def answered(case):
     if not case.history or len(case.batches) > len(HISTORIES):
         shapes += tuple((batch, 3 if case.history else None) for batch in case.batches)
     for batch, steps in shapes:
+        if not case.empty and 0 in (batch, steps):
+            continue
         request = operands(case, INPUTS, batch, steps)
         try:
             yield (batch, steps), request, model(request)

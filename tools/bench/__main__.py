@@ -18,13 +18,13 @@ from tools.bench.regroup import regroup, training
 from tools.bench.released import released
 from tools.bench.rewriting import rewriting
 from tools.bench.routes import exported, python_calls
-from tools.bench.sequences import retrieval, sequence_rankers
+from tools.bench.scaling import long_histories, many_items
+from tools.bench.sequences import ALL_CASES, more_retrieval, retrieval, sequence_rankers
 from tools.bench.settings import Settings
 from tools.bench.sparse import small_ops
 from tools.models.more_models import MORE_CASES
 from tools.models.public_models import CASES
 from tools.models.rankers import RANKERS
-from tools.models.sequence_models import CASES as SEQUENCE_CASES
 from tools.models.workloads import WORKLOADS
 
 OF_MODELS = {
@@ -33,6 +33,7 @@ OF_MODELS = {
         public,
         more_public,
         retrieval,
+        more_retrieval,
         sequence_rankers,
         rankers,
         histories,
@@ -45,7 +46,17 @@ OF_MODELS = {
 }
 OF_OPS = {
     each.__name__: each
-    for each in (dense, fields, regroup, training, small_ops, lookups, quantized)
+    for each in (
+        many_items,
+        long_histories,
+        dense,
+        fields,
+        regroup,
+        training,
+        small_ops,
+        lookups,
+        quantized,
+    )
 }
 USUAL = {**OF_MODELS, **OF_OPS}
 QUICK = {**USUAL, "rewriting": rewriting}
@@ -70,7 +81,7 @@ def main() -> None:
         "--models",
         nargs="+",
         default=[],
-        choices=[*CASES, *MORE_CASES, *SEQUENCE_CASES, *RANKERS, *WORKLOADS],
+        choices=[*CASES, *MORE_CASES, *ALL_CASES, *RANKERS, *WORKLOADS],
         metavar="NAME",
         help="only the rows of these models: %(choices)s",
     )

@@ -13,6 +13,7 @@ from tools.bench.settings import Settings
 from tools.bench.timing import fastest, heading, micros, ratio, row
 from tools.bench.torchscript import frozen, in_python
 from tools.models import public_models, sequence_models
+from tools.models.more_sequence_models import MORE_CASES
 from tools.models.sequence_models import Answer, Case, agree
 
 BATCHES = (1, 32, 256)
@@ -22,6 +23,7 @@ USERS = 8
 ONNX_RUNTIME = {"ONNX Runtime, traced": False, "ONNX Runtime, exported": True}
 AOT_INDUCTOR = "AOTInductor"
 PEERS = (*ONNX_RUNTIME, AOT_INDUCTOR)
+ALL_CASES = sequence_models.CASES | MORE_CASES
 RANKERS = ("rechub_bst", "rechub_dien", "fuxictr_transact", "paper_rankmixer")
 RETRIEVAL = [name for name in sequence_models.CASES if name not in RANKERS]
 
@@ -67,7 +69,7 @@ def against_peers(title: str, names: list[str], settings: Settings) -> None:
     lineups = []
     races: dict[int, list[Times]] = {batch: [] for batch in BATCHES[: 2 if settings.quick else 3]}
     for name in names:
-        case = sequence_models.build(name)
+        case = sequence_models.build(name, ALL_CASES)
         lineups.append(Lineup(name, case.model, makers(case, settings.quick), assert_agrees))
         for batch, earlier in races.items():
             times = race_users(lineups[-1], case, batch, settings)
@@ -95,3 +97,7 @@ def retrieval(settings: Settings) -> None:
 
 def sequence_rankers(settings: Settings) -> None:
     against_peers("Rankers of sequences", settings.choose(RANKERS, []), settings)
+
+
+def more_retrieval(settings: Settings) -> None:
+    against_peers("More retrieval", settings.choose(MORE_CASES, []), settings)

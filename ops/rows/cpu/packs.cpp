@@ -52,6 +52,7 @@ std::string keyOf(const Pack& pack) {
   }
   const auto& matrix = std::get<WeightMatrix>(pack);
   key.integer(matrix.source).flag(matrix.transposed).integer(matrix.stack).integer(matrix.layer);
+  key.integer(matrix.rows).integer(matrix.firstRow);
   for (const WeightMatrix::Term& term : matrix.terms)
     key.integer(term.row).integer(term.from * 4 + term.sign);
   return key.str();

@@ -71,7 +71,26 @@ View matmulOf(const Call& call, const Tracked& a, const Tracked& b) {
 
 Results importMatmul(Call& call) { return matmulOf(call, call[0], call[1]); }
 
+// Some rows of packable weights, as when attention splits them by a size of its input.
+std::optional<WeightMatrix> someRowsOf(const Call& call, const Tracked& value) {
+  const auto* view = value.as<View>();
+  if (view == nullptr || view->rank() != 2) return std::nullopt;
+  const Value& part = call.to.program[view->value];
+  const auto* slice = part.as<op::Slice>();
+  const auto* input = slice != nullptr ? call.to.program[part.inputs[0]].as<op::Input>() : nullptr;
+  if (input == nullptr || slice->axis != 0 || slice->stride != 1 || !slice->start.isFixed() ||
+      !part.axes[0].isFixed() || !call.to.packable({value.twin, Whole{input->source}}))
+    return std::nullopt;
+  return WeightMatrix{.source = input->source,
+                      .transposed = true,
+                      .rows = part.axes[0].width,
+                      .firstRow = slice->start.width};
+}
+
 Results importLinear(Call& call) {
+  if (const auto matrix = someRowsOf(call, call[1]))
+    return timesMatrix(call, factorOf(call, call[0]), *matrix, call[1].tensor().size(1),
+                       matrix->rows, call.given("bias"));
   if (isMatrix(call, call[1]))
     return timesPacked(call, factorOf(call, call[0]), call[1], 1, call.given("bias"));
   require(rankOf(call[0]) > 1 && rankOf(call[1]) == 2, "its weights are no matrix");

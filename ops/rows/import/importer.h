@@ -121,12 +121,14 @@ class Importer : public ViewBuilder {
   Tracked addTensor(const at::Tensor& tensor);
   Tracked trackOperand(const Operand& operand, const c10::TypePtr& formal,
                        const std::function<Tracked(size_t)>& entry);
+  Extent rowsOf(const ExpectedTensor& tensor);
   View open(const Whole& whole);
   void checkAgainstTwin(const Tracked& result) const;
 
   ImportOptions options_;
   std::vector<SourceState> sources_;
   int64_t batch_ = 0;
+  Axis batchAxis_;
 };
 
 // The program for requests whose sources are like `values`. Raises Declined if there is none.

@@ -81,21 +81,38 @@ Axis Importer::asRows(Axis number) {
   require(!options_.oneBatch || batch_ == 0 || batch_ == sizes.valueOf(rows),
           "it has another number of rows");
   batch_ = sizes.valueOf(rows);
+  batchAxis_ = rows;
   sizes.markBatch(rows);
+  return rows;
+}
+
+// torch's attention takes a mask for each head as [batch * heads, queries, keys].
+Extent Importer::rowsOf(const ExpectedTensor& tensor) {
+  constexpr int64_t kMostHeads = 64;
+  const int64_t count = sizes.valueOf(tensor.sizes[0]);
+  const bool hasHeads = tensor.sizes.size() == 3 && tensor.layout == 0 &&
+                        !tensor.sizes[0].isFixed() && batch_ > 1 &&
+                        sizes.valueOf(batchAxis_) == batch_ && sizes.resolve(batchAxis_).isBatch &&
+                        count > batch_ && count % batch_ == 0 && count / batch_ <= kMostHeads &&
+                        !sizes.resolve(tensor.sizes[0]).isBatch;
+  if (!hasHeads) return {asRows(tensor.sizes[0])};
+  const Extent rows{batchAxis_, {count / batch_}};
+  sizes.equate(tensor.sizes[0], sizes.product(rows));
   return rows;
 }
 
 View Importer::open(const Whole& whole) {
   require(std::ranges::count(expected(whole).sizes, Axis{0}) == 0, "a weight is empty");
+  require(!expected(whole).isTable, "it reads a table whose rows lie apart");
   std::vector<Extent> own;
   for (const Axis& size : expected(whole).sizes)
-    own.push_back({own.empty() ? asRows(size) : sizes.asSize(size)});
-  require(!expected(whole).isTable, "it reads a table whose rows lie apart");
+    own.push_back(own.empty() ? rowsOf(expected(whole)) : Extent{sizes.asSize(size)});
+  Axes axes = expected(whole).sizes;
+  if (!own.empty() && own[0].size() > 1)
+    axes.insert(axes.erase(axes.begin()), own[0].begin(), own[0].end());
   ValueId& value = sources_[whole.source].value;
-  if (value == kNone) {
-    value = program.add(
-        {op::Input{whole.source}, {}, typeOfSource(expected(whole).dtype), expected(whole).sizes});
-  }
+  if (value == kNone || program[value].axes != axes)
+    value = program.add({op::Input{whole.source}, {}, typeOfSource(expected(whole).dtype), axes});
   expected(whole).isRead = true;
   const View view{value, std::move(own)};
   return whole.copies.isOne() ? view : tiled(view, {{whole.copies}});

@@ -44,7 +44,7 @@ class Evaluator {
  private:
   const Tensor& source(int index) const { return *tensorIn(*sources_[index]).rows; }
 
-  Tensor make(const op::Input& own) const { return source(own.source); }
+  Tensor make(const op::Input& own) const { return source(own.source).reshape(sizes_); }
   static Tensor make(const op::Literal& own) { return own.values; }
   Tensor make(const op::SizeOf& own) const {
     return at::full({}, binding_.sizeOf(own.size), c10::kLong);

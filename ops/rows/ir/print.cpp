@@ -207,6 +207,9 @@ std::string nameOf(const WeightMatrix& matrix) {
     rows +=
         fmt::format("{}{}{}:{}", rows.empty() ? "" : ", ", sign < 0 ? "minus " : "", first, end);
   }
+  if (matrix.rows > 0)
+    rows = fmt::format("outputs {}:{}{}{}", matrix.firstRow, matrix.firstRow + matrix.rows,
+                       rows.empty() ? "" : ", ", rows);
   if (matrix.stack != kNone)
     rows = fmt::format("matrix {}{}{}", matrix.layer, rows.empty() ? "" : ", ", rows);
   return fmt::format("s{}{}", matrix.source, rows.empty() ? "" : "[" + rows + "]");

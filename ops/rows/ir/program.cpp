@@ -36,7 +36,9 @@ void setSequenceUses(const Value& value, size_t input, const Axes& axes,
 }  // namespace
 
 at::Tensor WeightMatrix::given(const at::Tensor& all) const {
-  const at::Tensor weights = stack != kNone ? all.select(stack, layer) : all;
+  const at::Tensor weights = stack != kNone ? all.select(stack, layer)
+                             : rows > 0     ? all.narrow(0, firstRow, rows)
+                                            : all;
   return transposed ? weights.flatten(1).t() : weights.reshape({weights.size(0), -1});
 }
 

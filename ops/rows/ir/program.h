@@ -28,6 +28,9 @@ struct WeightMatrix {
   // For weights that are a stack of matrices: the dimension of the stack, and which of them.
   int64_t stack = kNone;
   int64_t layer = 0;
+  // If not 0, it has only this many of the weights' rows, from `firstRow` on.
+  int64_t rows = 0;
+  int64_t firstRow = 0;
 
   // With a row for each input, and without the terms.
   at::Tensor given(const at::Tensor& weights) const;

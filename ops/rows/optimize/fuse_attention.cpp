@@ -11,6 +11,8 @@ namespace {
 
 // Attention among fewer positions than this gains nothing, unless a mask hides some.
 constexpr int64_t kShortestUnmasked = 48;
+// Floats hold each position, also with this much added.
+constexpr double kExactInFloats = 1 << 22;
 
 // query * i + key * j + constant, for the query at i and the key at j.
 struct Affine {
@@ -112,7 +114,6 @@ class AttentionFinder final : ExpressionFinder {
   }
 
   std::optional<Affine> affineOf(const Placed& given) const {
-    constexpr double kExactInFloats = 1 << 23;
     const Placed placed = throughViews(given);
     const Value& value = program_[placed.value];
     if (const auto* literal = value.as<op::Literal>();
@@ -138,7 +139,10 @@ class AttentionFinder final : ExpressionFinder {
   static std::optional<Affine> combined(const std::optional<Affine>& a,
                                         const std::optional<Affine>& b, Operation operation) {
     if (!a || !b) return std::nullopt;
-    return a->plus(*b, operation == Operation::Add ? 1 : -1);
+    const Affine sum = a->plus(*b, operation == Operation::Add ? 1 : -1);
+    const bool isExact = std::abs(sum.constant) <= kExactInFloats && std::abs(sum.query) <= 1 &&
+                         std::abs(sum.key) <= 1;
+    return isExact ? std::optional(sum) : std::nullopt;
   }
 
   // A constant matrix, with queries and keys as its last two dimensions. Else undefined.

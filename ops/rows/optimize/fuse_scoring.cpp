@@ -100,7 +100,8 @@ class ScoringFinder final : ExpressionFinder {
 
   std::optional<int> dotOf(const Placed& placed, const Value& value, const WeightMatrix& matrix) {
     const auto [axis, start] = placed.places.back();
-    if (best_.items || axis != item() || !start.isFixed() || matrix.stack != kNone)
+    if (best_.items || axis != item() || !start.isFixed() || matrix.stack != kNone ||
+        matrix.rows > 0)
       return std::nullopt;
     const at::Tensor& weights = *settings_.weight(matrix.source);
     if (weights.dim() != 2 || matrix.given(weights).stride(0) != 1) return std::nullopt;

@@ -101,15 +101,16 @@ Interval Magnitudes::normalized(const Interval& interval, const Statistics& own)
                                        part(own.weight, 1), part(own.bias, 0)});
 }
 
-Interval Magnitudes::ofProduct(ValueId id, const op::Product& product) {
+Interval Magnitudes::ofProduct(ValueId id, const op::Product& product, const Lookup& input) {
   const Value& value = program_[id];
-  const Bounds& input = boundsOf(value.inputs[0]);
-  if (!input.elements.isFinite()) return {};
+  const Interval elements = input(value.inputs[0]);
+  if (!elements.isFinite()) return {};
   const auto [sum, norm] = weights_.normsOf(id, product.matrix);
-  Interval result =
-      sumOf(Interval::within(std::min(sum * input.elements.magnitude(), norm * input.norm)), 1);
+  Interval result = sumOf(
+      Interval::within(std::min(sum * elements.magnitude(), norm * boundsOf(value.inputs[0]).norm)),
+      1);
   for (const ValueId addend : value.operands().subspan(1))
-    result = mapFloats(Operation::Add, {result, of(addend)});
+    result = mapFloats(Operation::Add, {result, input(addend)});
   if (product.normalization) result = normalized(result, *product.normalization);
   return product.relu ? mapFloats(Operation::Relu, {result}) : result;
 }
@@ -231,6 +232,7 @@ Interval Magnitudes::given(ValueId id, const Lookup& input) {
   if (value.is<op::Cast>()) return castInterval(in(0), program_[value.inputs[0]].type, value.type);
   if (const auto* map = value.as<op::Map>())
     return mapIntervals(map->operation, c10::fmap(value.inputs, input), value.type);
+  if (const auto* product = value.as<op::Product>()) return ofProduct(id, *product, input);
   if (value.is<op::Concat>()) {
     Interval all = in(0);
     for (const ValueId piece : value.inputs) all = all.joinedWith(input(piece));
@@ -265,7 +267,6 @@ Interval Magnitudes::derive(ValueId id) {
     const auto least = static_cast<double>(program_.signature.variables[size->size.variable].least);
     return Interval::between(least, mostOf(size->size));
   }
-  if (const auto* product = value.as<op::Product>()) return ofProduct(id, *product);
   if (const auto* norm = value.as<op::BatchNorm>()) return normalized(in(0), norm->statistics);
   if (const auto* norm = value.as<op::LayerNorm>()) {
     double count = 1;

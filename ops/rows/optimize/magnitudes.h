@@ -62,7 +62,7 @@ class Magnitudes {
   Interval derive(ValueId id);
   Interval incoming(ValueId id);
   std::optional<Interval> ofWeight(int source);
-  Interval ofProduct(ValueId id, const op::Product& product);
+  Interval ofProduct(ValueId id, const op::Product& product, const Lookup& input);
   Interval normalized(const Interval& interval, const Statistics& statistics);
   Interval ofAttention(ValueId id);
   bool hidesAllFromFirst(ValueId attention);

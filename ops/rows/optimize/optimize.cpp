@@ -81,6 +81,7 @@ OptimizedProgram optimize(Program program, const OptimizeSettings& settings) {
   if (settings.skipsPadding && holds<op::Take, op::Attend, op::Recur>(program))
     take(simplifyViews(pruned(pushTakes(program, result.takenProducts))));
   if (settings.computesOnce) take(splitProducts(program, settings));
+  if (holds<op::Attend, op::Recur, op::Best>(program)) take(separateReads(program));
   take(fuseIntoProducts(program));
   result.whyNoHistory = findHistories(program, settings);
   if (settings.skipsPadding) {

@@ -24,7 +24,7 @@ struct OptimizedProgram {
   std::string whyNoHistory;
   // Why the padding of a history is computed.
   std::string whyNoWindow;
-  // How many products lost positions that nothing reads.
+  // How many products and attentions lost positions that nothing reads.
   int64_t takenProducts = 0;
   // The sources that the importer took for packed weights, also in values that nothing needs, and
   // those whose elements a proof rests on.
@@ -48,6 +48,8 @@ Program fuseAttention(const Program& program, const OptimizeSettings& settings,
 Program fuseScoring(const Program& program, const OptimizeSettings& settings);
 // Where only a few positions are read, only those are computed.
 Program pushTakes(const Program& program, int64_t& takenProducts);
+// An op that needs a whole row of a source reads it by itself.
+Program separateReads(const Program& program);
 // Columns of a product that have fewer rows than the others get a product of their own.
 Program splitProducts(const Program& program, const OptimizeSettings& settings);
 // Products take in the batch norm and the ReLU after them.

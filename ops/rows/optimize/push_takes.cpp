@@ -190,8 +190,9 @@ Program pushTakes(const Program& program, int64_t& takenProducts) {
     return finder.rewrite(to, std::move(value));
   });
   Program pushed = TakePusher(withTakes).run();
-  takenProducts = std::count_if(pushed.values.begin() + withTakes.size(), pushed.values.end(),
-                                [](const Value& value) { return value.is<op::Product>(); });
+  takenProducts =
+      std::count_if(pushed.values.begin() + withTakes.size(), pushed.values.end(),
+                    [](const Value& value) { return value.is<op::Product, op::Attend>(); });
   return pushed;
 }
 

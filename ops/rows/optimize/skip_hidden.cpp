@@ -189,14 +189,13 @@ class WindowFinder {
       needLate(Named, value.inputs[1]);
     } else if (value.is<op::Contract>() && (sums(0) || sums(1))) {
       return own.isEven || magnitudes_->given(id, outside).isZero();
-    } else if (const auto* softmax = value.as<op::Softmax>();
-               softmax != nullptr && sums(0) && !own.isEven) {
+    } else if (const auto* softmax = value.as<op::Softmax>(); softmax != nullptr && sums(0)) {
       const Interval scores = outsideOf(value.inputs[0]);
+      if (softmax->kind == op::Softmax::Kind::Log || scores.mayBeNan || scores.most > kHiddenScore)
+        return own.isEven;
       own = {Interval::at(0), true};
       window_.hiding[id] =
           static_cast<float>(std::min<double>(-scores.most - op::kUnderflow, FLT_MAX));
-      return softmax->kind != op::Softmax::Kind::Log && !scores.mayBeNan &&
-             scores.most <= kHiddenScore;
     } else if (const auto* map = value.as<op::Map>();
                map != nullptr && map->operation == Operation::Where) {
       const Interval test = outsideOf(value.inputs[0]);

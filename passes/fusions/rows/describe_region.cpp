@@ -88,7 +88,7 @@ void describeRegion(const Region& region, const RegionPlan& planned,
                     tally.alongHistory);
   if (optimized.takenProducts > 0)
     remarks.applied(firstOf(isProduct),
-                    "{} products are computed only for the positions that are read",
+                    "{} products and attentions are computed only for the positions that are read",
                     optimized.takenProducts);
   if (tally.windows > 0)
     remarks.applied(firstOf(isProduct),

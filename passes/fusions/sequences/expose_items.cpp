@@ -1,6 +1,8 @@
 // Before:  topk(x @ (items / norms).t())
 // After:   topk((x @ items.t()) / norms.t())
-// When:    the quotient would be computed ahead from weights, as a second table.
+// When:    the quotient would be computed ahead from weights, as a second table. The norms are
+// those
+//          of the items, so where one is 0, both forms give NaN.
 #include <algorithm>
 
 #include "passes/fusions/fusions.h"
@@ -28,6 +30,20 @@ at::Tensor transposedBy(const at::Tensor& weights, const Recipes& recipes) {
   return {};
 }
 
+bool isNormOf(const at::Tensor& norms, const at::Tensor& items, const Recipes& recipes) {
+  for (const char* op :
+       {"aten::linalg_vector_norm", "aten::linalg_norm", "aten::norm", "aten::frobenius_norm"}) {
+    const auto arguments = recipes.argumentsOf(norms, op);
+    if (!arguments.empty()) return arguments[0].toTensor().is_same(items);
+  }
+  for (const char* op : {"aten::add", "aten::clamp", "aten::clamp_min", "aten::expand",
+                         "aten::expand_as", "aten::unsqueeze"}) {
+    const auto arguments = recipes.argumentsOf(norms, op);
+    if (!arguments.empty()) return isNormOf(arguments[0].toTensor(), items, recipes);
+  }
+  return false;
+}
+
 bool divideScores(Node* node, Rewriter& rewriter) {
   const bool isLayer = hasTrait(node, kLayer) && isNone(node->input(2));
   if (!isLayer && !isOp(node, "aten::matmul") && !isOp(node, "aten::mm")) return false;
@@ -43,7 +59,7 @@ bool divideScores(Node* node, Rewriter& rewriter) {
   const at::Tensor& norms = operands[1].toTensor();
   if (items.sizes() != scaled.sizes() || items.dtype() != scaled.dtype() ||
       norms.dtype() != scaled.dtype() || norms.dim() != 2 ||
-      (norms.size(1) != 1 && norms.stride(1) != 0))
+      (norms.size(1) != 1 && norms.stride(1) != 0) || !isNormOf(norms, items, rewriter.recipes))
     return false;
   const auto divisors = rewriter.recipes.compute("aten::select", {norms, 1, 0});
   if (!divisors || (isOp(node, "aten::mm") && !rewriter.facts.assumeRank(node->input(0), 2)))

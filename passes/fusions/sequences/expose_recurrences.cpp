@@ -49,7 +49,7 @@ class RecurrenceMatch {
     const auto isMeasured = [&](const jit::Use& use) {
       return use.user == recurrence_ || use.user == pad_ || isOp(use.user, "prim::device") ||
              (use.user->input(0) == pack_->output(0)
-                  ? isOp(use.user, "prim::dtype")
+                  ? measuresColumns(use.user)
                   : countsRows(use.user) || countsPositions(use.user));
     };
     return std::ranges::all_of(starts_, isStart) &&
@@ -147,6 +147,11 @@ class RecurrenceMatch {
     });
   }
 
+  // Of the packed data.
+  static bool measuresColumns(Node* node) {
+    return isOp(node, "prim::dtype") || isOp(node, "aten::dim") ||
+           (isOp(node, "aten::size") && constantInt(argument(node, "dim")) == -1);
+  }
   // Of the packed sizes.
   bool countsRows(Node* node) const {
     return isOp(node, "aten::select") && node->input(0) == pack_->output(1) &&
@@ -203,6 +208,11 @@ class RecurrenceMatch {
           rewriter_.replace(user->output(), count);
           rewriter_.retire({user, count->node(), most->node()});
           retireIndices(count);
+        } else if (isOp(user, "aten::dim")) {
+          Value* rank = here.op("aten::dim", input, c10::IntType::get());
+          rewriter_.replace(user->output(),
+                            here.op("aten::sub", {rank, here.constant(1)}, c10::IntType::get()));
+          rewriter_.retire(user);
         } else if (user != recurrence_ && user != pad_) {
           user->replaceInput(0, packed->offset() == 0 ? input : lengths());
         }

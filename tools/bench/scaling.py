@@ -1,0 +1,132 @@
+"""How scoring scales with the items and the threads, and attention with the padding and the length."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import faiss
+import torch
+from torch import Tensor, nn
+
+import recfuse
+from tools.bench.sequences import BATCHES, assert_agrees
+from tools.bench.settings import Settings
+from tools.bench.timing import Contender, from_python, heading, micros, race, ratio, row
+from tools.models import sequence_models
+from tools.models.sequence_models import BEST, WIDTH, best
+
+
+class Flat(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.items = nn.Parameter(torch.randn(count, WIDTH) * 0.1)
+
+    def forward(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        return best(users @ self.items.T)
+
+
+def kilobytes(name: str) -> int:
+    found = re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1])
+
+
+def added_megabytes(call: Callable[[], object]) -> str:
+    """How far the call raises the memory of the process, whoever allocates it."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = kilobytes("VmRSS")
+    call()
+    return f"{(kilobytes('VmHWM') - before) / 1e3:.1f}"
+
+
+def on_threads(threads: int, call: Callable[[], object]) -> Contender:
+    def run(calls: int) -> list[float]:
+        torch.set_num_threads(threads)
+        times = from_python(call)(calls)
+        torch.set_num_threads(1)
+        return times
+
+    return run
+
+
+@torch.no_grad()
+def many_items(settings: Settings) -> None:
+    columns = ("FAISS µs", "recfuse µs", "speed-up", "gain from two threads", "added MB")
+    heading(f"The best {BEST} items of width {WIDTH}", "items", "batch", *columns)
+    faiss.omp_set_num_threads(1)
+    for count in (5_000,) if settings.quick else (100_000, 1_000_000):
+        model = Flat(count).eval()
+        samples = [(torch.randn(batch, WIDTH),) for batch in (3, 2)]
+        fast = recfuse.optimize(torch.jit.trace(model, samples[0]), samples)
+        index = faiss.IndexFlatIP(WIDTH)
+        index.add(model.items.detach().numpy())
+        fast(*samples[0])
+        for batch in BATCHES:
+            users = torch.randn(batch, WIDTH)
+            ours, theirs = partial(fast, users), partial(index.search, users.numpy(), BEST)
+            added = added_megabytes(ours)
+            ways = {
+                "FAISS": from_python(theirs),
+                "one": on_threads(1, ours),
+                "two": on_threads(2, ours),
+            }
+            peer, one, two = race(ways, settings.seconds).values()
+            scores, items = map(torch.from_numpy, theirs())
+            for answer in (ours(), (scores, items)):
+                assert_agrees(answer, model(users))
+            row(
+                f"{count:,}",
+                batch,
+                micros(peer),
+                micros(one),
+                ratio(peer, one),
+                ratio(one, two),
+                added,
+            )
+
+
+def sasrec(steps: int) -> tuple[sequence_models.Case, torch.jit.ScriptModule]:
+    def make() -> sequence_models.Case:
+        return sequence_models.recbole_full_sort(
+            sequence_models.recbole_transformer("SASRec", steps), steps
+        )
+
+    case = sequence_models.build("", {"": make})
+    short = [(case.request(batch, batch, steps=min(steps, 30)),) for batch in (5, 3)]
+    return case, recfuse.optimize(torch.jit.trace(case.model, short[0], strict=False), short)
+
+
+def padded(batch: int, length: int, steps: int) -> dict[str, Tensor]:
+    ids = torch.randint(1, sequence_models.ITEMS, (batch, length))
+    return {
+        "items": nn.functional.pad(ids, (0, steps - length)),
+        "length": torch.full((batch,), length),
+    }
+
+
+@torch.no_grad()
+def long_histories(settings: Settings) -> None:
+    if settings.quick:
+        return
+    heading(
+        "recbole_sasrec_200, with histories of 20", "batch", "padded to 20 µs", "to 200 µs", "ratio"
+    )
+    case, fast = sasrec(200)
+    for batch in BATCHES:
+        requests = {str(steps): padded(batch, 20, steps) for steps in (20, 200)}
+        ways = {name: from_python(partial(fast, each)) for name, each in requests.items()}
+        short, long = race(ways, settings.seconds).values()
+        for each in requests.values():
+            assert_agrees(fast(each), case.model(each))
+        row(batch, micros(short), micros(long), ratio(long, short))
+    heading("SASRec at batch 2, with no padding", "history", "original's added MB", "recfuse's")
+    case, fast = sasrec(4000)
+    fast(padded(2, 10, 10))
+    for steps in (1000, 2000, 4000):
+        request = padded(2, steps, steps)
+        ours = added_megabytes(partial(fast, request))
+        row(f"{steps:,}", added_megabytes(partial(case.model, request)), ours)
+        assert_agrees(fast(request), case.model(request))

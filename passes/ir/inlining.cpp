@@ -56,8 +56,7 @@ void restoreNumbers(Graph& graph) {
         !isTensor(node->input(0)) || argument(node, "out") != nullptr)
       continue;
     const auto number = constantTensor(node->input(1));
-    if (number && number->unsafeGetTensorImpl()->is_wrapped_number() &&
-        number->scalar_type() == c10::kDouble)
+    if (number && number->dim() == 0 && number->scalar_type() == c10::kDouble)
       node->replaceInput(1, Builder(node).constant(number->item<double>()));
   }
 }

@@ -27,8 +27,9 @@ RECFUSE_API std::shared_ptr<Graph> asTorchRunsIt(Graph& graph);
 // Whether the node is one of those casts.
 inline bool isAutocast(const Node* node) { return nameOf(node).starts_with("aten::_autocast_to"); }
 
-// A trace holds a float of Python as a tensor that promotes no dtype. As a weight of the rewritten
-// model it would be saved as a plain tensor of doubles, which does.
+// A trace holds a float of Python as a tensor of one double, which torch's executor turns back into
+// a number. As a weight of the rewritten model it would stay a tensor, and promote a mask to
+// double.
 void restoreNumbers(Graph& graph);
 
 }  // namespace recfuse

@@ -126,9 +126,7 @@ FAULTS = [
         "*this == other ? other : *this",
     ),
     Fault("ops/rows/optimize/split_products.cpp", "{0, row, -1}", "{0, row, 1}"),
-    Fault(
-        "ops/rows/optimize/find_histories.cpp", "(position == 0) ? 1 : 0", "(position == 0) ? 0 : 1"
-    ),
+    Fault("ops/rows/optimize/dependence.cpp", "(position == 0) ? 1 : 0", "(position == 0) ? 0 : 1"),
     Fault(
         "ops/rows/optimize/sink_repeats.cpp",
         "value_or(true) && needed",

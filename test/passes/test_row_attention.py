@@ -281,3 +281,15 @@ def test_mask_for_each_head_from_the_request():
     )
     for sizes in [(1, 7), (4, 4), (30, 19)]:
         served.check(*request(*sizes))
+
+
+def test_mask_for_each_head_in_a_program_for_one_row():
+    """A result whose batch is not first in memory needs a program of its own at batch 1."""
+
+    class Whole(WithMaskPerHead):
+        def forward(self, ids, hidden):
+            x = self.items(ids)
+            return self.attend(x, self.keys(x), x.tanh(), attn_mask=hidden)[0] * 2
+
+    served = Served(Whole(), [(history(3)[0], torch.randn(12, 12, 12))])
+    served.check(history(1, 7)[0], torch.randn(4, 7, 7))

@@ -47,8 +47,8 @@ PROGRAMS = {
   torch.ops.fbgemm.bounds_check_indices(torch.tensor([3]), ids, offsets, 2, self.warning)
   return [later * 2]""",
     "grouped_lookups": 'return [torch.embedding(self.table, r["x"][:, :1].clamp(0, 2).long()).sum(1) + torch.embedding_bag(self.table, r["ids"], r["ids"][1:], False, 2)[0]]',
-    "packed_gru": 'return list(torch.ops.recfuse.packed_gru(r["x"].unsqueeze(2).double(), r["lengths"].long(), r["x"][:, :1].unsqueeze(0).double() * 0, [self.table[:, :1].double() * 0, self.table[:, 1:].double() * 0], False, 1, False, True, 2.0, -1))',
-    "packed_lstm": 'start = r["x"][:, :1].unsqueeze(0).double() * 0\n  return list(torch.ops.recfuse.packed_lstm(r["x"].unsqueeze(2).double(), r["lengths"].long(), [start, start], [torch.zeros([4, 1]).double(), torch.zeros([4, 1]).double()], False, 1, False, True, 2.0, -1))',
+    "packed_gru": 'return list(torch.ops.recfuse.packed_gru(r["x"].unsqueeze(2).double(), r["lengths"].long().clamp(1, 4), r["x"][:, :1].unsqueeze(0).double() * 0, [self.table[:, :1].double() * 0, self.table[:, 1:].double() * 0], False, 1, False, True, 2.0, -1))',
+    "packed_lstm": 'start = r["x"][:, :1].unsqueeze(0).double() * 0\n  return list(torch.ops.recfuse.packed_lstm(r["x"].unsqueeze(2).double(), r["lengths"].long().clamp(1, 4), [start, start], [torch.zeros([4, 1]).double(), torch.zeros([4, 1]).double()], False, 1, False, True, 2.0, -1))',
     "call_method": 'return [r["x"] + self.counter.increment()]',
 }
 

@@ -192,9 +192,12 @@ Program Importer::finish() {
   return std::move(program);
 }
 
-Program importPlan(const RowsPlan& plan, std::vector<c10::IValue> values) {
+namespace {
+
+Program importWith(const RowsPlan& plan, const std::vector<c10::IValue>& values,
+                   ImportOptions options) {
   const TwinModes modes;
-  Importer importer({.exact = plan.exact});
+  Importer importer(options);
   std::vector<Tracked> sources;
   for (const Source& source : plan.sources)
     sources.push_back(importer.addSource(source, values.at(sources.size())));
@@ -209,6 +212,24 @@ Program importPlan(const RowsPlan& plan, std::vector<c10::IValue> values) {
   };
   for (const Tracked& output : plan.follow(std::move(sources), import)) importer.addOutput(output);
   return importer.finish();
+}
+
+}  // namespace
+
+Program importPlan(const RowsPlan& plan, const std::vector<c10::IValue>& values) {
+  try {
+    return importWith(plan, values, {.exact = plan.exact});
+  } catch (const Raises&) {
+    throw;
+  } catch (const Declined&) {
+    bool hasOneRow = false;
+    for (size_t i = 0; i < values.size(); ++i) {
+      hasOneRow |= !plan.sources[i].isWeight() && values[i].isTensor() &&
+                   values[i].toTensor().dim() > 0 && values[i].toTensor().size(0) == 1;
+    }
+    if (!hasOneRow) throw;
+    return importWith(plan, values, {.exact = plan.exact, .oneRow = true});
+  }
 }
 
 }  // namespace recfuse::rows

@@ -68,6 +68,8 @@ struct ImportOptions {
   bool exact = false;
   // Tensors that have another number of rows than the first are left to another program.
   bool oneBatch = false;
+  // The request is taken for one row, so a first size over 1 is that of some heads.
+  bool oneRow = false;
 };
 
 class Importer : public ViewBuilder {
@@ -132,6 +134,6 @@ class Importer : public ViewBuilder {
 };
 
 // The program for requests whose sources are like `values`. Raises Declined if there is none.
-Program importPlan(const RowsPlan& plan, std::vector<c10::IValue> values);
+Program importPlan(const RowsPlan& plan, const std::vector<c10::IValue>& values);
 
 }  // namespace recfuse::rows

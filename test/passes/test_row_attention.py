@@ -293,3 +293,5 @@ def test_mask_for_each_head_in_a_program_for_one_row():
 
     served = Served(Whole(), [(history(3)[0], torch.randn(12, 12, 12))])
     served.check(history(1, 7)[0], torch.randn(4, 7, 7))
+    # One mask for all heads is a view at batch 1, and a copy at any other.
+    served.check(history(1, 7)[0], torch.randn(1, 7, 7).expand(4, -1, -1))

@@ -86,10 +86,13 @@ def onnx_runtime(case: Case, exported: bool = False) -> Way:
     # ONNX has no op for torch's fused encoder layer.
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        file = (exported_to_onnx if exported else traced_to_onnx)(model, names)
+        # A failed export prints its whole graph, and the table's notes give the cause.
+        with contextlib.redirect_stderr(io.StringIO()):
+            file = (exported_to_onnx if exported else traced_to_onnx)(model, names)
     finally:
         torch.backends.mha.set_fastpath_enabled(True)
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # What it would log as an error, it also raises.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
@@ -116,7 +119,8 @@ def package_path(program: ExportedProgram, options: dict[str, bool]) -> Path:
 @torch.no_grad()
 def aot_inductor(case: Case, max_autotune: bool) -> Way:
     model = Positional(case)
-    program = torch.export.export(model, model.example, dynamic_shapes=dynamic_batch(model))
+    with contextlib.redirect_stderr(io.StringIO()):
+        program = torch.export.export(model, model.example, dynamic_shapes=dynamic_batch(model))
     options = {"freezing": True, "max_autotune": max_autotune}
     path = package_path(program, options)
     if not path.exists():

@@ -90,15 +90,15 @@ Axis Importer::asRows(Axis number) {
 Extent Importer::rowsOf(const ExpectedTensor& tensor) {
   constexpr int64_t kMostHeads = 64;
   const int64_t count = sizes.valueOf(tensor.sizes[0]);
-  const bool mayHaveHeads = tensor.sizes.size() == 3 && tensor.layout == 0 &&
-                            !tensor.sizes[0].isFixed() && !sizes.resolve(tensor.sizes[0]).isBatch;
+  const bool mayHaveHeads = tensor.sizes.size() == 3 && !tensor.sizes[0].isFixed() &&
+                            !sizes.resolve(tensor.sizes[0]).isBatch;
   if (mayHaveHeads && options_.oneRow && count > 0 && count <= kMostHeads) {
     sizes.fix(tensor.sizes[0]);
     return {{count}};
   }
-  const bool hasHeads = mayHaveHeads && batch_ > 1 && sizes.valueOf(batchAxis_) == batch_ &&
-                        sizes.resolve(batchAxis_).isBatch && count > batch_ &&
-                        count % batch_ == 0 && count / batch_ <= kMostHeads;
+  const bool hasHeads = mayHaveHeads && tensor.layout == 0 && batch_ > 1 &&
+                        sizes.valueOf(batchAxis_) == batch_ && sizes.resolve(batchAxis_).isBatch &&
+                        count > batch_ && count % batch_ == 0 && count / batch_ <= kMostHeads;
   if (!hasHeads) return {asRows(tensor.sizes[0])};
   const Extent rows{batchAxis_, {count / batch_}};
   sizes.equate(tensor.sizes[0], sizes.product(rows));

@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -38,7 +39,9 @@ def added_megabytes(call: Callable[[], object]) -> str:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = kilobytes("VmRSS")
-    call()
+    # A new thread has no workspace from earlier calls.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.no_grad()(call)).result()
     return f"{(kilobytes('VmHWM') - before) / 1e3:.1f}"
 
 
@@ -50,6 +53,13 @@ def on_threads(threads: int, call: Callable[[], object]) -> Contender:
         return times
 
     return run
+
+
+def search(index: faiss.Index, users: Tensor, blas: bool) -> tuple[Tensor, Tensor]:
+    """By its own threshold FAISS would scan for each user apart, several times as slowly."""
+    faiss.cvar.distance_compute_blas_threshold = 0 if blas else 2**30
+    scores, items = index.search(users.numpy(), BEST)
+    return torch.from_numpy(scores), torch.from_numpy(items)
 
 
 @torch.no_grad()
@@ -66,17 +76,19 @@ def many_items(settings: Settings) -> None:
         fast(*samples[0])
         for batch in BATCHES:
             users = torch.randn(batch, WIDTH)
-            ours, theirs = partial(fast, users), partial(index.search, users.numpy(), BEST)
+            ours = partial(fast, users)
+            theirs = [partial(search, index, users, blas) for blas in (False, True)]
             added = added_megabytes(ours)
             ways = {
-                "FAISS": from_python(theirs),
+                "scan": from_python(theirs[0]),
+                "BLAS": from_python(theirs[1]),
                 "one": on_threads(1, ours),
                 "two": on_threads(2, ours),
             }
-            peer, one, two = race(ways, settings.seconds).values()
-            scores, items = map(torch.from_numpy, theirs())
-            for answer in (ours(), (scores, items)):
-                assert_agrees(answer, model(users))
+            scan, blas, one, two = race(ways, settings.seconds).values()
+            peer, expected = min(scan, blas), model(users)
+            for call in (ours, *theirs):
+                assert_agrees(call(), expected)
             row(
                 f"{count:,}",
                 batch,

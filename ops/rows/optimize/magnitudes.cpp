@@ -15,7 +15,7 @@ constexpr int64_t kMostReliedTableElements = 4096;
 // Squares of up to this do not overflow when they are summed.
 constexpr double kMostNormalized = 1e14;
 
-Interval mapFloats(Operation operation, std::initializer_list<Interval> operands) {
+Interval ofFloats(Operation operation, std::initializer_list<Interval> operands) {
   return mapIntervals(operation, operands, Number::F32);
 }
 
@@ -94,11 +94,11 @@ Interval Magnitudes::normalized(const Interval& interval, const Statistics& own)
     return source == kNone ? Interval::at(otherwise) : ofWeight(source).value_or(Interval{});
   };
   const Interval spread =
-      mapFloats(Operation::Sqrt,
-                {mapFloats(Operation::Add, {part(own.variance, 1), Interval::at(own.epsilon)})});
-  const Interval centred = mapFloats(Operation::Sub, {interval, part(own.mean, 0)});
-  return mapFloats(Operation::MulAdd, {mapFloats(Operation::Div, {centred, spread}),
-                                       part(own.weight, 1), part(own.bias, 0)});
+      ofFloats(Operation::Sqrt,
+               {ofFloats(Operation::Add, {part(own.variance, 1), Interval::at(own.epsilon)})});
+  const Interval centred = ofFloats(Operation::Sub, {interval, part(own.mean, 0)});
+  return ofFloats(Operation::MulAdd, {ofFloats(Operation::Div, {centred, spread}),
+                                      part(own.weight, 1), part(own.bias, 0)});
 }
 
 Interval Magnitudes::ofProduct(ValueId id, const op::Product& product, const Lookup& input) {
@@ -110,9 +110,9 @@ Interval Magnitudes::ofProduct(ValueId id, const op::Product& product, const Loo
       Interval::within(std::min(sum * elements.magnitude(), norm * boundsOf(value.inputs[0]).norm)),
       1);
   for (const ValueId addend : value.operands().subspan(1))
-    result = mapFloats(Operation::Add, {result, input(addend)});
+    result = ofFloats(Operation::Add, {result, input(addend)});
   if (product.normalization) result = normalized(result, *product.normalization);
-  return product.relu ? mapFloats(Operation::Relu, {result}) : result;
+  return product.relu ? ofFloats(Operation::Relu, {result}) : result;
 }
 
 std::vector<Interval> Magnitudes::ofNodes(

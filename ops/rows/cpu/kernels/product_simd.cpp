@@ -175,7 +175,7 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, int64_t vectors, b
     if (block.ahead != 0)
       return Ahead{
           reinterpret_cast<uintptr_t>(block.in[row]) + (block.ahead + chunk.start * kRows) * 4,
-          kRows * 4};
+          uintptr_t{kRows} * 4};
     const Ahead own = next;
     next.address += chunk.depth * next.step;
     return own;

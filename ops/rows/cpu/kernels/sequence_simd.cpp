@@ -15,7 +15,7 @@ RECFUSE_INLINE Floats sumEach(Floats* sums) {
     return sums[0];
   } else {
 #pragma GCC unroll 8
-    for (int i = 0; i < Count / 2; ++i) {
+    for (int64_t i = 0; i < Count / 2; ++i) {
       const Floats a = sums[2 * i];
       const Floats b = sums[2 * i + 1];
 #if RECFUSE_VECTOR_BYTES == 64

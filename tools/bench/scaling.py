@@ -1,17 +1,14 @@
 """How scoring scales with the items and the threads, and attention with the padding and the length."""
 
-import ctypes
-import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import faiss
 import torch
 from torch import Tensor, nn
 
 import recfuse
+from tools.bench.memory import added_megabytes
 from tools.bench.sequences import BATCHES, assert_agrees
 from tools.bench.settings import Settings
 from tools.bench.timing import Contender, from_python, heading, micros, race, ratio, row
@@ -26,23 +23,6 @@ class Flat(nn.Module):
 
     def forward(self, users: Tensor) -> tuple[Tensor, Tensor]:
         return best(users @ self.items.T)
-
-
-def kilobytes(name: str) -> int:
-    found = re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1])
-
-
-def added_megabytes(call: Callable[[], object]) -> str:
-    """How far the call raises the memory of the process, whoever allocates it."""
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kilobytes("VmRSS")
-    # A new thread has no workspace from earlier calls.
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(torch.no_grad()(call)).result()
-    return f"{(kilobytes('VmHWM') - before) / 1e3:.1f}"
 
 
 def on_threads(threads: int, call: Callable[[], object]) -> Contender:
@@ -73,12 +53,11 @@ def many_items(settings: Settings) -> None:
         fast = recfuse.optimize(torch.jit.trace(model, samples[0]), samples)
         index = faiss.IndexFlatIP(WIDTH)
         index.add(model.items.detach().numpy())
-        fast(*samples[0])
-        for batch in BATCHES:
+        for batch in BATCHES[1:2] if settings.quick else BATCHES:
             users = torch.randn(batch, WIDTH)
             ours = partial(fast, users)
             theirs = [partial(search, index, users, blas) for blas in (False, True)]
-            added = added_megabytes(ours)
+            added = added_megabytes(fast, *samples[0], users)
             ways = {
                 "scan": from_python(theirs[0]),
                 "BLAS": from_python(theirs[1]),
@@ -136,9 +115,9 @@ def long_histories(settings: Settings) -> None:
         row(batch, micros(short), micros(long), ratio(long, short))
     heading("SASRec at batch 2, with no padding", "history", "original's added MB", "recfuse's")
     case, fast = sasrec(4000)
-    fast(padded(2, 10, 10))
+    warm_up = padded(2, 10, 10)
+    original = torch.jit.trace(case.model, (warm_up,), strict=False)
     for steps in (1000, 2000, 4000):
         request = padded(2, steps, steps)
-        ours = added_megabytes(partial(fast, request))
-        row(f"{steps:,}", added_megabytes(partial(case.model, request)), ours)
+        row(f"{steps:,}", *(added_megabytes(each, warm_up, request) for each in (original, fast)))
         assert_agrees(fast(request), case.model(request))

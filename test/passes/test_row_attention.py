@@ -84,6 +84,24 @@ def test_requests_for_which_a_skip_would_be_wrong(fill, causal):
     assert served.check(ids, lengths).isnan().any(1).tolist() == [True, False, True, True]
 
 
+@pytest.mark.parametrize("fill", [-1e4, -(2.0**32), -1e30, torch.finfo().min])
+def test_a_wholly_masked_softmax_weighs_all_positions(fill):
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.items, self.places = nn.Embedding(ITEMS, WIDTH), nn.Embedding(12, WIDTH)
+            self.mix, self.score = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1)
+
+        def forward(self, ids):
+            x = self.mix(self.items(ids) + self.places(torch.arange(ids.size(1)))).tanh()
+            weights = self.score(x).squeeze(2).masked_fill(ids == 0, fill).softmax(1)
+            return (weights.unsqueeze(1) @ x).squeeze(1)
+
+    served = Served(Pooled(), [history(5)[:1], history(3, 9)[:1]])
+    assert "Its window" in served.programs
+    served.check(history(3, lengths=[4, 0, 12])[0])
+
+
 def test_scores_as_large_as_the_mask_are_not_hidden():
     model = Encoder()
     served = Served(model, samples())

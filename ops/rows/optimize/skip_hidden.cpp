@@ -7,6 +7,7 @@
 // all that reads across the history then sees either equal elements or a weight of 0, the positions
 // where the gates are so need not be computed. So no spelling of a mask is known here.
 #include <cfloat>
+#include <cmath>
 
 #include "ops/rows/optimize/dependence.h"
 #include "ops/rows/optimize/magnitudes.h"
@@ -194,8 +195,9 @@ class WindowFinder {
       if (softmax->kind == op::Softmax::Kind::Log || scores.mayBeNan || scores.most > kHiddenScore)
         return own.isEven;
       own = {Interval::at(0), true};
-      window_.hiding[id] =
-          static_cast<float>(std::min<double>(-scores.most - op::kUnderflow, FLT_MAX));
+      // Rounded down, since beside a mask of -1e30 the gap itself would round away.
+      window_.hiding[id] = std::nextafter(
+          static_cast<float>(std::min<double>(-scores.most - op::kUnderflow, FLT_MAX)), 0.0F);
     } else if (const auto* map = value.as<op::Map>();
                map != nullptr && map->operation == Operation::Where) {
       const Interval test = outsideOf(value.inputs[0]);

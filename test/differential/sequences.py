@@ -29,6 +29,8 @@ class Sequencer:
             rng.choice([self.attend, self.attend, self.attend, self.recur])()
         self.summarize()
         self.score() if rng.random() < 0.3 else self.add("return [u]")
+        # Attention with no softmax cubes its input, and twice that would overflow.
+        self.huge = 3e3 if self.source.count("silu") < 2 else 10
 
     @property
     def source(self):
@@ -221,7 +223,7 @@ class Sequencer:
         if oddity == "bad id":
             ids[place] = ITEMS
         elif oddity in ("NaN", "huge"):
-            features[place] = torch.nan if oddity == "NaN" else torch.randn(self.width) * 3e3
+            features[place] = torch.nan if oddity == "NaN" else torch.randn(self.width) * self.huge
         times = torch.randint(5, (batch, steps)).cumsum(1)
         return (
             {
@@ -244,4 +246,4 @@ class Sequencer:
         """A row that mostly padding reads, and what it becomes."""
         name = rng.choice([each for each in ("items", "places") if each in self.weights])
         row = 0 if name == "items" else rng.choice([0, 8, 16])
-        return name, row, rng.choice([3e3, *[torch.nan] * self.keeps_nan])
+        return name, row, rng.choice([self.huge, *[torch.nan] * self.keeps_nan])

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 import recfuse
 from support.answers import assert_same_outcome, run
 from support.rewriting import without_methods
-from support.steps import fallbacks_counted
+from support.steps import fallbacks_counted, in_steps
 
 
 def floats(*sizes):
@@ -98,3 +98,12 @@ def test_result_has_torchs_strides_where_a_size_of_1_changes_them(factor):
 
     for x in (floats(1, 9, 4), floats(1, 1, 4), floats(1, 5, 4)):
         assert strides(fast(x)[1]) == strides(model(x)[1])
+
+
+def test_a_layer_norm_that_overflows_gives_nan():
+    model = compiled("x", "torch.layer_norm(x * 2, [4]).relu() + 1")
+    fast = recfuse.optimize(model, [(floats(3, 4),)])
+    x = floats(2, 4) * torch.tensor([[1e25], [1]])
+    answer = in_steps(fast, x)
+    assert answer[0].isnan().all()
+    torch.testing.assert_close(answer, model(x), equal_nan=True)

@@ -201,7 +201,9 @@ void normalizeGroups(const RowJob& shared, float epsilon) {
       const float error = meanOf([&](Floats x) { return x - nearly; });
       const auto centred = [&](Floats x) { return x - nearly - error; };
       const float variance = meanOf([&](Floats x) { return centred(x) * centred(x); });
-      const float scale = 1 / __builtin_sqrtf(variance + epsilon);
+      // An overflow must show, and not give zeros.
+      const float scale =
+          __builtin_isinf(variance) ? __builtin_nanf("") : 1 / __builtin_sqrtf(variance + epsilon);
       float* to = resultRow(job, row) + group * width;
       for (int64_t at = 0; at < width - rest; at += kLanes)
         store(to + at, centred(load<Floats>(from + at)) * scale);

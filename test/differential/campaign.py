@@ -244,7 +244,7 @@ def check_sequencer(seed):
         assert_rounds_alike(outcome, expected, original, request, model.tolerance, most=1e30)
         assert expected.error or not reasons, f"{request[0]['ids'].shape}: {dict(reasons)}"
     programs = sum("row_program" in node for node in report["fast_path"])
-    only_looks_up = model.weights.keys() == {"items"}
+    only_looks_up = model.source.count("self.") == 1
     assert programs == 1 or only_looks_up, report["fast_path"]
     skips = {
         name for name, text in SKIPS.items() if any(text in each for each in report["programs"])

@@ -100,10 +100,11 @@ def test_result_has_torchs_strides_where_a_size_of_1_changes_them(factor):
         assert strides(fast(x)[1]) == strides(model(x)[1])
 
 
-def test_a_layer_norm_that_overflows_gives_nan():
-    model = compiled("x", "torch.layer_norm(x * 2, [4]).relu() + 1")
-    fast = recfuse.optimize(model, [(floats(3, 4),)])
-    x = floats(2, 4) * torch.tensor([[1e25], [1]])
+@pytest.mark.parametrize("width", [4, 64])
+def test_a_layer_norm_that_overflows_gives_nan(width):
+    model = compiled("x", f"torch.layer_norm(x * 2, [{width}]) + 1")
+    fast = recfuse.optimize(model, [(floats(3, width),)])
+    x = floats(2, width) * torch.tensor([[1e25], [1]])
     answer = in_steps(fast, x)
     assert answer[0].isnan().all()
     torch.testing.assert_close(answer, model(x), equal_nan=True)

@@ -191,7 +191,9 @@ class StepSelector {
     const Layout centred = draft_.map(Sub, {nearly, meanOf(nearly)});
     const Layout variance = meanOf(draft_.map(Mul, {centred, centred}));
     const Layout spread = draft_.map(Sqrt, {draft_.map(Add, {variance, number(own.epsilon)})});
-    return draft_.map(Mul, {centred, draft_.map(Div, {number(1), spread})});
+    // NaN after an overflow, which must show and not give zeros.
+    const Layout one = draft_.map(MulAdd, {variance, number(0), number(1)});
+    return draft_.map(Mul, {centred, draft_.map(Div, {one, spread})});
   }
   Layout select(const op::BatchNorm& own) {
     const int64_t width = value_->axes.back().width;

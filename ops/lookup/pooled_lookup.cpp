@@ -153,25 +153,18 @@ class LookupKernel final : public FusedKernel {
     for (const Placement& placement : placements_) {
       const LookupFeature& feature = plan_.features[placement.run.source];
       const BagReader::Key& key = keyOf(feature, bags);
-      // In place, since a copy would wait for each of the small stores that made it.
-      PoolJob& job = jobs.emplace_back();
-      job.table = matrixOf(tables[feature.table]);
+      // In place and at once: a copy would wait for each of the small stores that made it, and
+      // zeroing a job first takes longer than pooling a short bag.
+      PoolJob& job = jobs.emplace_back(
+          matrixOf(tables[feature.table]),
+          placement.destination ? results[*placement.destination] : Matrix{}, key.ids, key.bounds,
+          feature.weighted ? key.weights : nullptr, tables[feature.table].size(0), key.idStep,
+          key.idCount, key.bags, static_cast<int32_t>(placement.run.width),
+          static_cast<int32_t>(placement.run.source), key.boundsKind,
+          feature.mean ? Pooling::Mean : Pooling::Sum);
       job.table.data += placement.run.column * job.table.elementSize;
-      if (placement.destination) {
-        job.output = results[*placement.destination];
+      if (placement.destination)
         job.output.data += placement.destinationColumn * job.output.elementSize;
-      }
-      job.ids = key.ids;
-      job.bounds = key.bounds;
-      job.weights = feature.weighted ? key.weights : nullptr;
-      job.tableRows = tables[feature.table].size(0);
-      job.idStep = key.idStep;
-      job.idCount = key.idCount;
-      job.bags = key.bags;
-      job.width = static_cast<int32_t>(placement.run.width);
-      job.feature = static_cast<int32_t>(placement.run.source);
-      job.boundsKind = key.boundsKind;
-      job.pooling = feature.mean ? Pooling::Mean : Pooling::Sum;
     }
     return jobs;
   }

@@ -53,7 +53,8 @@ class OpFamily {
   void registerOutVariants() const;
 
   OpSpec spec_;
-  mutable ContentCache<FusedKernel> kernels_{1024};
+  // Never destroyed: a kernel may hold memory of a GPU, whose driver ends before our statics do.
+  ContentCache<FusedKernel>& kernels_ = *new ContentCache<FusedKernel>(1024);
   torch::Library library_;
   torch::Library outlines_;
 };

@@ -33,7 +33,8 @@ void appendContent(std::string& bytes, const c10::IValue& value) {
 
 // As fbgemm::regroup_keyed_tensor, for keys that are known only at run time.
 void regroupByKeys(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
-  static ContentCache<RegroupKernel> kernels(1024);
+  // Never destroyed, like the kernels of an OpFamily.
+  static auto& kernels = *new ContentCache<RegroupKernel>(1024);
   const auto values = torch::jit::last(*stack, 4);
   std::string content;
   for (const c10::IValue& value : values.slice(1)) appendContent(content, value);

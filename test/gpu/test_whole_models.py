@@ -2,6 +2,8 @@
 
 import io
 import os
+import subprocess
+import sys
 import unittest
 from pathlib import Path
 
@@ -116,6 +118,27 @@ class WholeModels(unittest.TestCase):
                 graph.replay()
                 self.assert_close(answer, model(request))
 
+    @needs_gpu
+    def test_bad_id_traps_and_names_its_cause(self):
+        # After a trap, a process can no longer use the GPU.
+        child = subprocess.run(
+            [sys.executable, __file__, "--bad-id"], capture_output=True, text=True, check=False
+        )
+        self.assertIn("an id is out of range in feature", child.stdout + child.stderr)
+        self.assertIn("device-side assert", child.stderr)
+        self.assertEqual(child.returncode, 1)
+
+
+def serve_bad_id():
+    kind, _, fast = next(WholeModels().each_model("cuda"))
+    request = kind.request(8)
+    request["ids3"][0] = ROWS
+    with torch.inference_mode():
+        fast(on_gpu(request)).cpu()
+
 
 if __name__ == "__main__":
-    unittest.main()
+    if "--bad-id" in sys.argv:
+        serve_bad_id()
+    else:
+        unittest.main()

@@ -21,7 +21,7 @@ if(TARGET recfuse_quick_call)
 endif()
 set_target_properties(${installed} PROPERTIES INSTALL_RPATH "${rpath}")
 
-install(FILES ops/export.h DESTINATION include/recfuse/ops)
+install(FILES ops/export.h ops/precision.h DESTINATION include/recfuse/ops)
 install(FILES passes/optimize.h passes/report.h DESTINATION include/recfuse/passes)
 install(FILES runtime/model_file.h runtime/predictor.h runtime/recfuse.h runtime/requests.h
         DESTINATION include/recfuse/runtime)

@@ -28,6 +28,10 @@ struct OptimizeOptions {
   std::vector<std::string> preserve;
   // Leave out the passes that may round in another way than the original.
   bool exact = false;
+  // Of the layers that gain by it, and keep to the tolerance. See docs/precision.md.
+  Precision precision = Precision::Float32;
+  // The most that a result may change on the samples. By default, a tenth of that result's spread.
+  std::optional<double> tolerance;
 };
 
 struct Optimized {
@@ -40,7 +44,8 @@ struct Optimized {
 // to one. The result follows changes of its weights; see docs/weights.md.
 //
 // A module that is already rewritten, or that cannot be, comes back itself, with a remark.
-// Raises recfuse::Error for an unknown pass or attribute, or a module that is not on the CPU.
+// Raises recfuse::Error for an unknown pass or attribute, options that contradict each other, or a
+// module that is not on the CPU.
 //
 //   auto [fast, report] = recfuse::optimize(torch::jit::load("model.pt"));
 //   fast.save("fast.pt");
@@ -51,6 +56,9 @@ RECFUSE_API bool isRewritten(const torch::jit::Module& module);
 
 // Whether it was rewritten with `exact`. The saved file keeps that.
 RECFUSE_API bool isExact(const torch::jit::Module& module);
+
+// "float32", "bfloat16" or "int8". Raises recfuse::Error for another name.
+RECFUSE_API Precision parsePrecision(std::string_view name);
 
 // In the order in which they run.
 RECFUSE_API std::vector<std::string> passNames();

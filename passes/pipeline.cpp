@@ -194,8 +194,8 @@ void Pipeline::findWrites(Graph& source, const SharedParts& shared) const {
   specialize(source, {}, DeviceRule::Any, shared, [](const auto&...) {});
 }
 
-Version Pipeline::run(Graph& source, const std::vector<Request>& samples, DeviceRule device,
-                      const SharedParts& shared) const {
+Version Pipeline::run(Graph& source, const std::vector<Request>& samples, const Rounding& rounding,
+                      DeviceRule device, const SharedParts& shared) const {
   Version version;
   const auto fuse = [&](const std::shared_ptr<Graph>& graph, Facts& facts, Remarks& remarks) {
     const bool lints = sizeOf(*graph) <= kMaxLintedNodes;
@@ -206,7 +206,8 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
                                 runs(kFuseDense),
                                 runs(kComputeOnce),
                                 runs(kSkipPadding),
-                                options_.exact};
+                                options_.exact,
+                                rounding};
     for (const Pass& pass : kPasses) {
       const bool isWanted = pass.name == kFuseRows ? settings.makesRowPrograms() : runs(pass.name);
       if (!isWanted || (pass.emitsOurOps && options_.stockOps)) continue;
@@ -220,7 +221,8 @@ Version Pipeline::run(Graph& source, const std::vector<Request>& samples, Device
     }
     version = {.graph = graph,
                .remarks = std::move(remarks.all()),
-               .programs = std::move(remarks.programs)};
+               .programs = std::move(remarks.programs),
+               .layers = std::move(remarks.layers)};
     if (!facts.assumptions().empty()) version.guard = facts.assumptions().guard();
   };
   specialize(source, samples, device, shared, fuse);

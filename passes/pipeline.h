@@ -12,6 +12,7 @@ struct Version {
   std::optional<Assumptions::Guard> guard;
   std::vector<Remark> remarks;
   std::vector<std::string> programs;
+  std::vector<Layer> layers;
   // With stock ops, the weights that it reads by name.
   std::vector<at::Tensor> weights;
 };
@@ -35,8 +36,8 @@ class Pipeline {
   std::shared_ptr<Graph> prepare(const jit::Method& method, Remarks& remarks) const;
 
   // With DeviceRule::Any, nothing is assumed.
-  Version run(Graph& source, const std::vector<Request>& samples, DeviceRule device,
-              const SharedParts& shared) const;
+  Version run(Graph& source, const std::vector<Request>& samples, const Rounding& rounding,
+              DeviceRule device, const SharedParts& shared) const;
 
   // Notes what the method could write to on any request, and makes nothing.
   void findWrites(Graph& source, const SharedParts& shared) const;

@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 recfuse_objects(recfuse_runtime ${sources})
 recfuse_library(rewrite recfuse_rewrite recfuse_runtime recfuse_passes recfuse_plans ${CMAKE_DL_LIBS})
 

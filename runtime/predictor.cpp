@@ -6,6 +6,7 @@
 
 #include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
+#include "runtime/compare/tolerance.h"
 #include "runtime/engine_choice.h"
 #include "runtime/model_file.h"
 #include "runtime/runtime_pool.h"
@@ -83,9 +84,17 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
   Parts& parts = *parts_;
   parts.module = module;
   if (options.rewrite && !isRewritten(module)) {
-    Optimized result = optimize(module, {.samples = options.samples});
+    Optimized result = optimize(module, {.samples = options.samples,
+                                         .precision = options.precision,
+                                         .tolerance = options.tolerance});
     parts.module = result.module;
     parts.report = std::move(result.report);
+  } else if (const Tolerance own = toleranceOf(module).value_or(Tolerance());
+             (options.precision != Precision::Float32 && options.precision != own.precision) ||
+             (options.tolerance && options.tolerance != own.given)) {
+    throw Error(
+        "a precision or a tolerance takes a rewrite of the original model. Give that, or leave "
+        "them out.");
   }
   parts.module = movedTo(parts.module, options.device);
   std::optional<std::string> refusal;

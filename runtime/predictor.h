@@ -22,6 +22,8 @@ struct PredictorOptions {
   bool rewrite = true;
   // For the rewrite; see OptimizeOptions.
   std::vector<Request> samples;
+  Precision precision = Precision::Float32;
+  std::optional<double> tolerance;
 };
 
 struct WeightUpdate {

@@ -6,17 +6,38 @@
 
 namespace recfuse::rows {
 
+// Smaller products would spend more on rounding their inputs than they save. The sums of a deeper
+// one could overflow.
+inline bool gainsByRounding(const Program& program, const Value& product) {
+  const int64_t depth = program[product.inputs[0]].axes.back().width;
+  const int64_t width = product.axes.back().width;
+  return std::min(depth, width) >= 32 && depth * width >= 3072 && depth <= 65536;
+}
+
+inline void setPrecisions(Program& program, const RowsPlan& plan) {
+  for (Value& value : program.values) {
+    auto* product = std::get_if<op::Product>(&value.op);
+    if (product != nullptr && gainsByRounding(program, value))
+      product->precision = plan.sources[product->matrix.source].precision;
+  }
+}
+
 // The program for requests whose sources are like `values`. Raises Declined if there is none.
 inline OptimizedProgram compile(const RowsPlan& plan, const std::vector<c10::IValue>& values) {
   const TwinModes modes;
-  const auto weight = [&](int source) {
+  const auto isTensor = [&](int source) { return !isQuantizedLayer(values[source]); };
+  std::map<int, at::Tensor> unpacked;
+  const auto weight = [&](int source) -> const at::Tensor* {
+    if (!isTensor(source)) return &(unpacked[source] = weightsIn(values[source]));
     return plan.sources[source].isWeight() ? tensorIn(values[source]).rows : nullptr;
   };
   const auto isFixed = [&](int source) {
-    return source != kNone && plan.sources[source].kind == Source::Kind::PackedWeight;
+    return source != kNone &&
+           (plan.sources[source].kind == Source::Kind::PackedWeight || !isTensor(source));
   };
-  OptimizedProgram optimized =
-      optimize(importPlan(plan, values), {plan.computesOnce, plan.skipsPadding, weight, isFixed});
+  OptimizedProgram optimized = optimize(
+      importPlan(plan, values), {plan.computesOnce, plan.skipsPadding, weight, isFixed, isTensor});
+  setPrecisions(optimized.program, plan);
   for (const int source : packedBy(optimized.program))
     require(source == kNone || isFixed(source), "it needs all the scores of its items");
   // When a packed weight changes, so does the cache that holds the program.

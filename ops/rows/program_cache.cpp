@@ -91,12 +91,16 @@ std::shared_ptr<const ReadyProgram> ProgramCache::prepare(const RowsPlan& plan, 
   if (auto ready = scheduleIn(known, binding)) return ready;
   const auto ready = std::make_shared<ReadyProgram>(
       known.program, makeSchedule(*known.program, binding.variables));
-  require(ready->schedule.packs.empty() || plan.cache > 0, "it has no cache for its weights");
+  const auto isNoWeight = [&](int source) {
+    return source == kNone || !plan.sources[source].isWeight();
+  };
+  require(plan.cache > 0 || std::ranges::all_of(packedBy(*known.program), isNoWeight),
+          "it has no cache for its weights");
   for (const Pack& pack : ready->schedule.packs) {
-    at::Tensor& packed = packs_[keyOf(pack)];
-    if (!packed.defined()) packed = makePack(pack, values);
+    at::Tensor& packed = packs_[keyOf(pack, values)];
+    if (!packed.defined()) packed = makePack(pack, plan, values);
     ready->packs.push_back(packed);
-    ready->packData.push_back(bytesOf(packed));
+    ready->packData.push_back(packed.defined() ? bytesOf(packed) : nullptr);
   }
   for (const Stage& stage : ready->schedule.stages) {
     stage.forEachStep([&](const Step& step) {
@@ -128,7 +132,9 @@ void ProgramCache::evict() {
   std::erase_if(programs_, [&](const Known& known) {
     return known.schedules.empty() && known.program.get() != usual_;
   });
-  std::erase_if(packs_, [](const auto& pack) { return pack.second.use_count() <= 1; });
+  std::erase_if(packs_, [](const auto& pack) {
+    return !pack.second.defined() || pack.second.use_count() == 1;
+  });
   if (refusals_.size() > kMostSchedules) refusals_.clear();
 }
 

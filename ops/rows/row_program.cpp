@@ -58,7 +58,7 @@ class RowKernel final : public FusedKernel {
       }
     }
     if (const Obstacle obstacle = execute({program, ready->schedule, binding, ready->packData,
-                                           results.places(), cache->itemCodes}))
+                                           results.places(), cache->itemCodes, plan_.approximates}))
       return leave(obstacle);
     results.finish();
     return true;

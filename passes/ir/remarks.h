@@ -25,8 +25,9 @@ class Remarks {
 
   std::vector<Remark>& all() { return remarks_; }
 
-  // See Report::programs.
+  // As in a Report.
   std::vector<std::string> programs;
+  std::vector<Layer> layers;
 
  private:
   void add(const Node* node, bool applied, std::string message);

@@ -19,6 +19,7 @@ import torch
 import recfuse
 from differential import rankers
 from differential.host import compile_program, draw_updates, make_request, odd_requests, source_of
+from differential.layers import Layer
 from differential.programs import Program
 from differential.ranker_requests import draw_requests, draw_samples
 from differential.rounding import assert_rounds_alike, with_ties_alike
@@ -26,7 +27,7 @@ from differential.sequences import Sequencer
 from recfuse._models import take
 from recfuse._rewrite import _rewrite
 from support.answers import assert_equal, assert_same_outcome, run
-from support.steps import fallbacks_counted
+from support.steps import fallbacks_counted, no_fallback
 
 BATCH = 100
 # What the IR says of each.
@@ -43,6 +44,7 @@ PLANNERS = [(False, False, False), (True, False, False), (True, True, False), (T
 def load_libraries():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch.ops.recfuse_tools.emulate_precisions(True)
     torch.ops.load_library(str(recfuse.fb_library_path()))
     torch.ops.load_library(str(recfuse.fb_library_path().with_name("librecfuse_testing.so")))
 
@@ -252,6 +254,32 @@ def check_sequencer(seed):
     return passes_in(report) | skips, raised, len(requests) + 3
 
 
+@no_fallback()
+def check_layer(seed):
+    """Halfway, the weights change. The tolerance is so wide that it keeps no layer in float32."""
+    layer = Layer(seed)
+    original, samples = layer.compile(), [layer.request(6), layer.request(2)]
+    rounding = {"precision": layer.precision, "tolerance": 1e30}
+    module, report = _rewrite(take(original, samples), False, (), (), **rounding)
+    module, original = loaded(saved(module)), loaded(saved(original))
+    for batch in (1, 23, 7):
+        usual = layer.request(batch)
+        for request in (usual, layer.unlike(usual)):
+            answer = module(*request)
+            layer.assert_within_bound(answer, plainly(original)(*request), request, usual)
+            assert_equal(module(request[0][-1:], request[1]), answer[-1:])
+        if batch == 23:
+            for each in (layer, original, module):
+                each.weight.mul_(-3)
+    is_rounded = f"in {layer.precision}" in "".join(report["programs"])
+    assert is_rounded or "cat" in layer.input, report["layers"]
+    return passes_in(report) | ({layer.precision} if is_rounded else set()), 0, 6
+
+
+def is_layer(seed):
+    return seed % 14 == 3
+
+
 def is_sequencer(seed):
     return seed % 7 == 4
 
@@ -261,6 +289,8 @@ def is_ranker(seed):
 
 
 def source_for(seed):
+    if is_layer(seed):
+        return Layer(seed).source
     if is_sequencer(seed):
         return Sequencer(seed).source
     return rankers.Ranker(seed).source if is_ranker(seed) else source_of(Program(seed).body)
@@ -268,6 +298,8 @@ def source_for(seed):
 
 def check_or_describe(seed):
     try:
+        if is_layer(seed):
+            return check_layer(seed)
         if is_sequencer(seed):
             return check_sequencer(seed)
         return check_ranker(seed) if is_ranker(seed) else check(Program(seed).body, seed)
@@ -299,10 +331,12 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--sequences", action="store_true", help="only the seeds of those models")
+    parser.add_argument("--layers", action="store_true", help="only those in int8 and bfloat16")
     parser.add_argument("--keep-going", action="store_true")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.programs)
     seeds = list(filter(is_sequencer, seeds)) if options.sequences else seeds
+    seeds = list(filter(is_layer, seeds)) if options.layers else seeds
     faulthandler.enable()
     load_libraries()
     fired, totals = Counter(), Counter()

@@ -162,6 +162,18 @@ FAULTS = [
     Fault(
         "ops/rows/cpu/packs.cpp", "at::cat({source(own.mean),", "at::cat({source(own.mean).neg(),"
     ),
+    # Rounded products: pairs that saturate, and two wrong scales.
+    Fault("ops/rows/cpu/rounded_packs.cpp", "pairs.abs_()", "pairs.zero_()"),
+    Fault(
+        "ops/rows/cpu/rounded_packs.cpp",
+        "floats(scales)",
+        "floats(takesBytes(dot) ? scales.mul(1.05) : scales)",
+    ),
+    Fault(
+        "ops/rows/cpu/rounded_packs.cpp",
+        "constant_pad_nd(factors,",
+        "constant_pad_nd(factors.mul(1.01),",
+    ),
     Fault("passes/analysis/writes.cpp", "return hasOneReader(target) &&", "return"),
 ]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from row_table.cases import CASES, NOT_CALLED
+from row_table.cases import APPROXIMATE, CASES, NOT_CALLED
 from row_table.runner import answered, can_be_saved, is_close, rewrite
 
 OPS = sorted({case.op for case in CASES})
@@ -37,7 +37,7 @@ def reports(folder):
 
 
 def test_each_row_has_a_case():
-    assert sorted(torch.ops.recfuse_tools.row_ops()) == OPS
+    assert sorted(torch.ops.recfuse_tools.row_ops()) == sorted(OPS + APPROXIMATE)
     assert set(NOT_CALLED) <= set(OPS)
 
 

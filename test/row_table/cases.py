@@ -334,6 +334,12 @@ each("zeros_like ones_like", add, "torch.where(a, x, torch.OP(y))")
 add("full_like", "torch.where(a, x, torch.full_like(y, 0.3))")
 history("arange", "x * (torch.arange(x.size(1)) < lengths.unsqueeze(1)).unsqueeze(2)")
 
+for name in ("linear_dynamic_fp16", "linear_relu_dynamic_fp16"):
+    add(f"quantized::{name}", "torch.ops.quantized.OP(deep, packed)", empty=False)
+
+# They need a tolerance, so test_precision.py has them.
+APPROXIMATE = ["quantized::linear_dynamic", "quantized::linear_relu_dynamic"]
+
 # Rows that no program need name, each with the reason. Their cases still run in the steps.
 NOT_CALLED = {
     "aten::clip": "TorchScript renames it to aten::clamp",

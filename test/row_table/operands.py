@@ -98,6 +98,9 @@ WEIGHTS = {
     "bytes": lambda s: quantized(s.width, torch.quint8),
     # Two columns share a byte.
     "nibbles": lambda s: quantized(s.width + 1, torch.quint4x2),
+    "packed": lambda s: torch.ops.quantized.linear_prepack_fp16(
+        torch.randn(s.width, s.depth), torch.randn(s.width)
+    ),
 }
 
 

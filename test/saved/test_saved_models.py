@@ -71,6 +71,7 @@ def test_every_op_is_covered():
     helpers = {
         "recfuse::fallbacks",
         "recfuse::forget_weights",
+        "recfuse::product_kernel",
         "recfuse::regroup_plan",
         "recfuse::row_cache",
         "recfuse::simd",

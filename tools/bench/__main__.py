@@ -12,6 +12,7 @@ from tools.bench.histories import histories
 from tools.bench.lookups import lookups
 from tools.bench.models import models, rankers, throughput
 from tools.bench.overheads import overheads
+from tools.bench.precision import OTHERS, int8_layers, precision
 from tools.bench.public import more_public, public
 from tools.bench.quantized import quantized
 from tools.bench.regroup import regroup, training
@@ -22,6 +23,7 @@ from tools.bench.scaling import long_histories, many_items
 from tools.bench.sequences import ALL_CASES, more_retrieval, retrieval, sequence_rankers
 from tools.bench.settings import Settings
 from tools.bench.sparse import small_ops
+from tools.models import trained
 from tools.models.more_models import MORE_CASES
 from tools.models.public_models import CASES
 from tools.models.rankers import RANKERS
@@ -35,6 +37,7 @@ OF_MODELS = {
         retrieval,
         more_retrieval,
         sequence_rankers,
+        precision,
         rankers,
         histories,
         models,
@@ -50,6 +53,7 @@ OF_OPS = {
         many_items,
         long_histories,
         dense,
+        int8_layers,
         fields,
         regroup,
         training,
@@ -81,7 +85,11 @@ def main() -> None:
         "--models",
         nargs="+",
         default=[],
-        choices=[*CASES, *MORE_CASES, *ALL_CASES, *RANKERS, *WORKLOADS],
+        choices=list(
+            dict.fromkeys(
+                [*CASES, *MORE_CASES, *ALL_CASES, *trained.MODELS, *OTHERS, *RANKERS, *WORKLOADS]
+            )
+        ),
         metavar="NAME",
         help="only the rows of these models: %(choices)s",
     )

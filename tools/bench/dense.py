@@ -28,20 +28,23 @@ from tools.bench.timing import (
 from tools.bench.torchscript import STOCK_WAYS, in_python, stock_in_python
 from tools.models.rankers import mlp
 
-SIMD_FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"], "portable": []}
+SIMD_FLAGS = {"avx512": ["-mavx512bw", "-mfma"], "avx2": ["-mavx2", "-mfma"], "portable": []}
 PEAK_ROUNDS = 50_000
 # The second has 30 MB of weights.
 WIDTHS = [(512, 256, 128, 64), (2048, 2048, 1024, 1024, 256)]
 
 
-def peak_loop() -> Callable[[], int]:
+def peak_loop(in_int8: bool = False) -> Callable[[], int]:
     """It returns how many operations it made."""
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder) / "peak.so", Path(__file__).with_name("peak.cpp")
         flags = ["-O2", "-ffp-contract=fast", "-shared", *SIMD_FLAGS[torch.ops.recfuse.simd()]]
         subprocess.run(["c++", *flags, source, "-o", library], check=True)
-        loop = ctypes.CDLL(str(library)).multiplyAndAdd
+        loop = ctypes.CDLL(str(library))["multiplyBytes" if in_int8 else "multiplyAndAdd"]
     loop.restype = ctypes.c_int64
+    if in_int8:
+        has_vnni = "vnni" in torch.ops.recfuse.product_kernel("int8")
+        return partial(loop, ctypes.c_int64(PEAK_ROUNDS), ctypes.c_bool(has_vnni))
     result = ctypes.pointer(ctypes.c_float())
     return partial(loop, ctypes.c_int64(PEAK_ROUNDS), ctypes.c_float(0.5), result)
 

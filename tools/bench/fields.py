@@ -1,6 +1,5 @@
 """From the request to the joined embeddings, in the layers of the public models."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,6 +23,7 @@ from tools.bench.timing import (
 )
 from tools.bench.torchscript import STOCK_WAYS, in_cpp, stock_in_cpp
 from tools.models.public_models import Request, build, deepctr
+from tools.models.sequence_models import Served
 
 REPEATS = 1000
 
@@ -46,15 +46,6 @@ def of_torchfm(model: Any, request: Request) -> Tensor:
 FRONTS = {"rechub_deepfm": of_rechub, "deepctr_deepfm": of_deepctr, "torchfm_deepfm": of_torchfm}
 
 
-class Front(nn.Module):
-    def __init__(self, model: nn.Module, embed: Callable[[Any, Request], Tensor]) -> None:
-        super().__init__()
-        self.model, self.embed = model, embed
-
-    def forward(self, request: Request) -> Tensor:
-        return self.embed(self.model, request)
-
-
 class Copy(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.clone()
@@ -62,7 +53,7 @@ class Copy(nn.Module):
 
 def measure(name: str, seconds: float) -> Lineup:
     case = build(name)
-    model = torch.jit.trace(Front(case.model, FRONTS[name]).eval(), (case.request(32),))
+    model = torch.jit.trace(Served(case.model, FRONTS[name]).eval(), (case.request(32),))
     fast = recfuse.optimize(model, case.workload.samples())
     lineup = Lineup(name, model, stock_in_cpp(model) | {"recfuse": partial(in_cpp, fast, "auto")})
     for batch in BATCHES:

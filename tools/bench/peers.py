@@ -1,13 +1,16 @@
-"""ONNX Runtime and AOTInductor, on one thread, each with one build for all batch sizes."""
+"""ONNX Runtime, OpenVINO and AOTInductor, on one thread, each with one build for all batch sizes."""
 
 import contextlib
 import hashlib
 import io
+import tempfile
 from functools import partial
 from pathlib import Path
 
 import onnxruntime
+import openvino
 import torch
+from onnxruntime.quantization import quant_pre_process, quantize_dynamic
 from torch import Tensor, nn
 from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -80,7 +83,8 @@ def exported_to_onnx(model: Positional, names: list[str]) -> bytes:
     return bytes(program.model_proto.SerializeToString())
 
 
-def onnx_runtime(case: Case, exported: bool = False) -> Way:
+def to_onnx(case: Case, exported: bool = False) -> tuple[bytes, list[str]]:
+    """The file, and the name of each tensor of a request."""
     model = Positional(case)
     names = [f"input{i}" for i in range(len(model.example))]
     # ONNX has no op for torch's fused encoder layer.
@@ -88,9 +92,44 @@ def onnx_runtime(case: Case, exported: bool = False) -> Way:
     try:
         # A failed export prints its whole graph, and the table's notes give the cause.
         with contextlib.redirect_stderr(io.StringIO()):
-            file = (exported_to_onnx if exported else traced_to_onnx)(model, names)
+            return (exported_to_onnx if exported else traced_to_onnx)(model, names), names
     finally:
         torch.backends.mha.set_fastpath_enabled(True)
+
+
+def with_int8_layers(file: bytes) -> bytes:
+    """The tables stay in float32, as ours do. Without VNNI, weights of 8 bits would saturate."""
+    has_vnni = "vnni" in torch.ops.recfuse.product_kernel("int8")
+    with tempfile.TemporaryDirectory() as folder:
+        plain, folded, quantized = (Path(folder, f"{i}.onnx") for i in range(3))
+        plain.write_bytes(file)
+        quant_pre_process(plain, folded, skip_symbolic_shape=True)
+        quantize_dynamic(folded, quantized, ["MatMul"], per_channel=True, reduce_range=not has_vnni)
+        return quantized.read_bytes()
+
+
+def open_vino(case: Case) -> Way:
+    """In the precision that it chooses for the processor."""
+    file, names = to_onnx(case)
+    core = openvino.Core()
+    options = {"INFERENCE_NUM_THREADS": 1, "NUM_STREAMS": 1, "ENABLE_CPU_PINNING": False}
+    model = core.compile_model(core.read_model(file), "CPU", options)
+    request = model.create_infer_request()
+
+    def enter(arguments: Arguments) -> Entry:
+        tensors = dict(zip(names, tensors_of(*arguments), strict=True))
+        arrays = [tensors[each.any_name].numpy() for each in model.inputs]
+        call = partial(request.infer, arrays, share_inputs=True, share_outputs=True)
+        return Entry(
+            lambda: one_or_all(list(map(torch.tensor, call().to_tuple()))), from_python(call)
+        )
+
+    return enter
+
+
+def onnx_runtime(case: Case, exported: bool = False, in_int8: bool = False) -> Way:
+    file, names = to_onnx(case, exported)
+    file = with_int8_layers(file) if in_int8 else file
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # What it would log as an error, it also raises.
     options.intra_op_num_threads = options.inter_op_num_threads = 1

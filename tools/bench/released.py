@@ -19,10 +19,13 @@ from tools.bench.timing import heading, micros, race, ratio, row
 from tools.models.more_models import MORE_CASES
 from tools.models.public_models import CASES, build
 from tools.models.rankers import RANKERS
+from tools.models.trained import train
 from tools.models.workloads import WORKLOADS, write
 
 ROOT = Path(__file__).parents[2]
 PUBLIC, OWN = CASES | MORE_CASES, RANKERS | WORKLOADS
+# Only trained weights give as many zeros as a real model has.
+TRAINED = ["torchrec_mlp"]
 
 
 class Worker(Protocol):
@@ -57,7 +60,10 @@ def worker(checkout: Path, native: Path) -> Iterator[Worker]:
 
 def compare(name: str, workers: dict[str, Worker], seconds: float) -> dict[int, float]:
     """This build's time over the other's, for each batch."""
-    chosen = build(name, PUBLIC).workload if name in PUBLIC else OWN[name]
+    if name in TRAINED:
+        chosen = train(name).workload
+    else:
+        chosen = build(name, PUBLIC).workload if name in PUBLIC else OWN[name]
     ratios = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -85,7 +91,7 @@ def released(settings: Settings) -> None:
         workers = {"ours": ours, "theirs": theirs}
         worst, name, batch = max(
             (value, name, batch)
-            for name in settings.choose(PUBLIC | OWN, ["din"])
+            for name in settings.choose([*PUBLIC, *OWN, *TRAINED], ["din"])
             for batch, value in compare(name, workers, settings.seconds).items()
         )
     print(f"\nThe worst is {name} at batch {batch}, with {worst:.2f}x the time.")

@@ -38,6 +38,11 @@ void Command::addRewriteOptions() {
   app_.add_flag("--stock-ops", rewrite_.stockOps,
                 "Emit no recfuse op, for a server that cannot load the plugin");
   app_.add_flag("--exact", rewrite_.exact, "Leave out the passes that may round in another way");
+  app_.add_option("--precision", precision_, "Of the layers: float32, bfloat16 or int8")
+      ->capture_default_str();
+  app_.add_option("--tolerance", rewrite_.tolerance,
+                  "With --precision, the most that a result may change on the samples; by default, "
+                  "15% of its spread");
   app_.add_option("--passes", rewrite_.passes, "Run only these passes")
       ->delimiter(',')
       ->type_name("A,B")
@@ -108,6 +113,7 @@ c10::Device Command::device() const {
 
 OptimizeOptions Command::rewriteOptions(const torch::jit::Module& module) const {
   OptimizeOptions options = rewrite_;
+  options.precision = parsePrecision(precision_);
   options.samples = requestsFor(module);
   options.onStep = showProgress;
   return options;

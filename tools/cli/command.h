@@ -54,6 +54,7 @@ class Command {
   std::vector<std::string> libraries_;
   std::string inputs_;
   std::string device_ = "cpu";
+  std::string precision_ = "float32";
   std::map<std::string, LoweredModel> lowered_;
   OptimizeOptions rewrite_;
   bool json_ = false;
@@ -71,6 +72,8 @@ void showProgress(std::string_view text);
 void printNodeCounts(const Json& report);
 // Up to `places` source lines for each remark.
 void printRemarks(const Json& report, size_t places);
+// If a precision was asked for.
+void printLayers(const Json& report);
 void printSpeedups(const Json& profile);
 void printVerdict(const Json& verdict);
 

@@ -29,6 +29,7 @@ class ExplainCommand final : public Command {
     constexpr size_t kPlaces = 3;
     constexpr size_t kGuardLines = 12;
     printRemarks(report, kPlaces);
+    printLayers(report);
     const Json& guard = report["guard"];
     if (!guard.empty()) fmt::print("\nA request takes the fast path if\n");
     for (size_t i = 0; i < std::min(guard.size(), kGuardLines); ++i)

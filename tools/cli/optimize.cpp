@@ -10,6 +10,13 @@ namespace {
 
 struct Mismatch : std::exception {};
 
+// Empty if this processor multiplies in float32 instead.
+std::string kernelFor(Precision precision) {
+  torch::jit::Stack stack{nameOf(precision)};
+  c10::Dispatcher::singleton().findSchemaOrThrow("recfuse::product_kernel", "").callBoxed(stack);
+  return stack[0].toStringRef();
+}
+
 class OptimizeCommand final : public Command {
  public:
   explicit OptimizeCommand(CLI::App& app) : Command(app) {
@@ -32,6 +39,7 @@ class OptimizeCommand final : public Command {
     const OptimizeOptions options = rewriteOptions(onCpu.module);
     const Optimized rewritten = optimize(onCpu.module, options);
     Json result = toJson(rewritten.report);
+    if (result.contains("layers")) result["kernel"] = kernelFor(options.precision);
 
     const auto check = [&](const std::filesystem::path& draft) {
       showProgress("reloading");
@@ -63,9 +71,17 @@ class OptimizeCommand final : public Command {
     }
     if (seconds_ > 0 && result.contains("verify") && result["verify"].value("ok", false)) {
       showProgress("timing");
-      result["profile"] =
-          measureGain(onCpu.module, rewritten.module, options.samples,
-                      {.device = device(), .seconds = seconds_, .withRemarks = false});
+      const auto gainOver = [&](const jit::Module& other) {
+        return measureGain(other, rewritten.module, options.samples,
+                           {.device = device(), .seconds = seconds_, .withRemarks = false});
+      };
+      result["profile"] = gainOver(onCpu.module);
+      if (toleranceOf(rewritten.module)) {
+        OptimizeOptions plain = options;
+        plain.precision = Precision::Float32;
+        plain.tolerance.reset();
+        result["over_float32"] = gainOver(optimize(onCpu.module, plain).module);
+      }
     }
     show(result, print);
     return result["output"].is_null() ? kMismatch : 0;
@@ -75,6 +91,7 @@ class OptimizeCommand final : public Command {
     printNodeCounts(result);
     fmt::print("\n");
     printRemarks(result, 0);
+    printLayers(result);
     fmt::print("\n");
     result.contains("verify") ? printVerdict(result["verify"])
                               : fmt::print("not verified: pass --inputs for that\n");

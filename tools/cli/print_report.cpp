@@ -5,6 +5,19 @@
 #include "tools/inspect/remark_groups.h"
 
 namespace recfuse::cli {
+namespace {
+
+std::string describeChanges(const Json& changes) {
+  std::string text = fmt::format(
+      "on {} rows, the largest change is {:.2g} and the mean {:.2g}, with a tolerance of {:.2g}",
+      changes["rows"].get<int64_t>(), changes["largest"].get<double>(),
+      changes["mean"].get<double>(), changes["tolerance"].get<double>());
+  if (!changes["items_kept"].is_null())
+    text += fmt::format("; {:.2f}% of the items stayed", 100 * changes["items_kept"].get<double>());
+  return changes["enough_rows"] == true ? text : text + ". These are too few rows to judge by";
+}
+
+}  // namespace
 
 void printNodeCounts(const Json& report) {
   constexpr size_t kCommonestKinds = 10;
@@ -56,6 +69,20 @@ void printRemarks(const Json& report, size_t places) {
   }
 }
 
+void printLayers(const Json& report) {
+  if (!report.contains("layers") || report["layers"].empty()) return;
+  fmt::print("\n{:<44}{:>14}  precision\n", "layer", "size");
+  for (const Json& layer : report["layers"]) {
+    const auto reason = layer["reason"].get<std::string>();
+    fmt::print("  {:<42}{:>14}  {}{}\n", layer["name"].get<std::string>(),
+               layer["inputs"].dump() + " x " + layer["outputs"].dump(),
+               layer["precision"].get<std::string>(), reason.empty() ? "" : ": " + reason);
+  }
+  fmt::print("{}\n", report["changes"]["rows"] == 0
+                         ? "ACCURACY NOT CHECKED: there are no samples that run"
+                         : describeChanges(report["changes"]));
+}
+
 void printSpeedups(const Json& profile) {
   constexpr size_t kShownRequests = 8;
   const Json& before = profile["models"][0];
@@ -88,6 +115,10 @@ void printVerdict(const Json& verdict) {
     fmt::print("MISMATCH: {} differences in {} requests\n", differences.size(), requests);
     for (size_t i = 0; i < std::min(differences.size(), kShownDifferences); ++i)
       fmt::print("  {}\n", differences[i].get<std::string>());
+    return;
+  }
+  if (verdict.contains("changes")) {
+    fmt::print("verified on {} requests: {}\n", requests, describeChanges(verdict["changes"]));
     return;
   }
   const auto rounding = verdict["largest_rounding"].get<double>();

@@ -74,6 +74,7 @@ void printProfile(const Json& profile) {
   for (const auto& [reason, count] : models.back()["fallbacks"].items())
     fmt::print("left to torch by a row program, {} times: {}\n", count.get<int64_t>(), reason);
   if (profile.contains("speedup")) printSpeedups(profile);
+  if (profile.contains("verify")) printVerdict(profile["verify"]);
 }
 
 class ProfileCommand final : public Command {
@@ -107,7 +108,7 @@ class ProfileCommand final : public Command {
         profile(models, requests, {device(), parseEngine(engine_), seconds_, showProgress});
     if (!html_.empty()) saveText(renderHtml(result), html_);
     show(result, printProfile);
-    return 0;
+    return result.contains("verify") && result["verify"]["ok"] == false ? kMismatch : 0;
   }
 
   std::vector<std::string> paths_;

@@ -62,6 +62,16 @@ void printSlowestOps(const Json& ops) {
   if (!shares.empty()) fmt::print("most of the time now: {}\n", fmt::join(shares, ", "));
 }
 
+void printGainOverFloat32(const Json& profile) {
+  std::vector<std::string> gains;
+  for (const Json& gain : profile.value("speedups", Json::array())) {
+    const Json& batch = profile["models"][0]["requests"][gains.size()]["batch"];
+    gains.push_back(fmt::format("{:.2f}x{}", gain.get<double>(),
+                                batch.is_null() ? "" : " at batch " + batch.dump()));
+  }
+  if (!gains.empty()) fmt::print("gain over float32: {}\n", fmt::join(gains, ", "));
+}
+
 }  // namespace
 
 Json measureGain(const Module& original, const Module& rewritten,
@@ -95,6 +105,9 @@ void printSummary(const Json& result) {
   }
   fused.empty() ? fmt::print("\nnothing was fused\n")
                 : fmt::print("\nfused into: {}\n", fmt::join(fused, ", "));
+  if (result.contains("kernel") && result["kernel"].get<std::string>().empty())
+    fmt::print(
+        "this processor has no fast kernel for that precision, and so multiplies in float32\n");
   if (!result.contains("profile")) return;
   const Json& profile = result["profile"];
   if (profile.contains("skipped")) {
@@ -102,6 +115,7 @@ void printSummary(const Json& result) {
     return;
   }
   printSpeedups(profile);
+  if (result.contains("over_float32")) printGainOverFloat32(result["over_float32"]);
   printSlowestOps(profile["models"][1]["ops"]);
   if (std::ranges::max(profile["speedups"].get<std::vector<double>>()) < kLeastGain)
     fmt::print("nothing was gained: the model is as fast without this rewrite\n");

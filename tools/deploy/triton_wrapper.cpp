@@ -3,9 +3,9 @@
 #include <set>
 
 #include "passes/module/state_copier.h"
+#include "runtime/compare/outcomes.h"
 #include "runtime/model_file.h"
 #include "tools/deploy/triton.h"
-#include "tools/inspect/outcomes.h"
 
 namespace recfuse {
 namespace {

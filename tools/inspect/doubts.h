@@ -2,7 +2,7 @@
 // Each is judged by itself, by what other runs of the reference give for that same element.
 #pragma once
 
-#include "tools/inspect/pairing.h"
+#include "runtime/compare/pairing.h"
 
 namespace recfuse {
 

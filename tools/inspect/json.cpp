@@ -11,11 +11,35 @@ Json toJson(const Report& report) {
                        {"location", remark.location},
                        {"source", remark.source}});
   }
-  return {{"before", report.before},
-          {"after", report.after},
-          {"fast_path", report.fastPath},
-          {"guard", report.guard},
-          {"remarks", remarks}};
+  Json result{{"before", report.before},
+              {"after", report.after},
+              {"fast_path", report.fastPath},
+              {"guard", report.guard},
+              {"remarks", remarks}};
+  if (!report.changes) return result;
+  result["changes"] = toJson(*report.changes);
+  Json& layers = result["layers"] = Json::array();
+  for (const Layer& layer : report.layers) {
+    layers.push_back({{"name", layer.name},
+                      {"inputs", layer.inputs},
+                      {"outputs", layer.outputs},
+                      {"precision", nameOf(layer.precision)},
+                      {"reason", layer.reason}});
+  }
+  return result;
+}
+
+Json toJson(const Changes& changes) {
+  // JSON has no infinity.
+  const auto finite = [](double value) {
+    return std::min(value, std::numeric_limits<double>::max());
+  };
+  return {{"rows", changes.rows},
+          {"enough_rows", changes.rows >= Changes::kFewRows},
+          {"largest", finite(changes.largest)},
+          {"mean", finite(changes.mean)},
+          {"tolerance", changes.limit},
+          {"items_kept", changes.itemsKept ? Json(*changes.itemsKept) : Json()}};
 }
 
 int64_t total(const Json& counts) {

@@ -10,6 +10,7 @@ namespace recfuse {
 using Json = nlohmann::ordered_json;
 
 Json toJson(const Report& report);
+Json toJson(const Changes& changes);
 
 // Names from a model need not be valid UTF-8.
 inline std::string dump(const Json& json, int indent = -1) {

@@ -2,7 +2,7 @@
 // their memory, so views, casts, writes and state work as they did.
 #pragma once
 
-#include "tools/inspect/interception.h"
+#include "runtime/compare/interception.h"
 
 namespace recfuse {
 

@@ -9,9 +9,12 @@
 
 #include "passes/analysis/module_state.h"
 #include "passes/ir/remarks.h"
+#include "passes/module/state_copier.h"
+#include "runtime/model_file.h"
 #include "tools/inspect/contenders.h"
 #include "tools/inspect/op_times.h"
 #include "tools/inspect/timing.h"
+#include "tools/inspect/verify.h"
 
 namespace recfuse {
 namespace {
@@ -126,6 +129,18 @@ Json profile(std::vector<NamedModule> models, const std::vector<Request>& reques
         optimize(models[0].module, {.samples = requests, .onStep = options.onStep});
     if (models.size() == 1) models.push_back({models[0].name + ", rewritten", rewritten.module});
     result["remarks"] = toJson(rewritten.report)["remarks"];
+  }
+  if (options.withRemarks && models.size() == 2 && toleranceOf(models[1].module)) {
+    step("verifying");
+    const auto copiesOf = [&](const NamedModule& model) {
+      return [&] {
+        return inEvalMode(
+            movedTo(StateCopier().copy(model.module._ivalue()).toModule(), options.device));
+      };
+    };
+    result["verify"] = compareModels(
+        copiesOf(models[0]), copiesOf(models[1]), [&](const jit::Module&) { return requests; },
+        options.device, false);
   }
   std::vector<std::vector<Contender>> contenders;
   for (const NamedModule& model : models) {

@@ -16,7 +16,7 @@ struct ProfileOptions {
   Engine engine = Engine::Auto;
   double seconds = 2;
   std::function<void(std::string_view)> onStep;
-  // These take a rewrite of the first model.
+  // These take a rewrite of the first model. With them comes the check of the second's tolerance.
   bool withRemarks = true;
 };
 

@@ -2,7 +2,7 @@
 // swap two items, but seldom hit on one order of many.
 #pragma once
 
-#include "tools/inspect/interception.h"
+#include "runtime/compare/interception.h"
 
 namespace recfuse {
 

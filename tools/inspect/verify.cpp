@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "passes/rules/rule.h"
+#include "runtime/compare/changes.h"
 #include "tools/inspect/doubts.h"
 #include "tools/inspect/other_rounding.h"
 #include "tools/inspect/ties.h"
@@ -145,20 +146,30 @@ Json compareModels(const ModelMaker& makeFirst, const ModelMaker& makeSecond,
 
   Pairing pairing = pairUp(firsts, seconds);
   refuseIfAllRaised(pairing.errors, firsts.size(), device);
-  Doubts doubts(pairing.pairs);
-  if (!exact) doubts.allowLastBits();
-  const std::vector<std::string> remaining =
-      exact || doubts.empty()
-          ? doubts.describe()
-          : RoundingJudge(first, second, firsts, seconds).judge(std::move(doubts));
   std::vector<std::string>& differences = pairing.differences;
-  differences.insert(differences.end(), remaining.begin(), remaining.end());
-  return {{"ok", differences.empty()},
-          {"exact", exact},
-          {"requests", firsts.size()},
-          {"raised_in_both", pairing.errors.size()},
-          {"largest_rounding", differences.empty() ? largestFloatDifference(pairing.pairs) : 0.0},
-          {"differences", differences}};
+  std::optional<Tolerance> tolerance = second.tolerance() ? second.tolerance() : first.tolerance();
+  std::optional<Changes> changes;
+  if (tolerance && !exact) {
+    Judgement judged = judgeChanges(pairing, *tolerance);
+    differences = std::move(judged.differences);
+    changes = judged.changes;
+  } else {
+    Doubts doubts(pairing.pairs);
+    if (!exact) doubts.allowLastBits();
+    std::ranges::move(exact || doubts.empty()
+                          ? doubts.describe()
+                          : RoundingJudge(first, second, firsts, seconds).judge(std::move(doubts)),
+                      std::back_inserter(differences));
+  }
+  Json verdict{
+      {"ok", differences.empty()},
+      {"exact", exact},
+      {"requests", firsts.size()},
+      {"raised_in_both", pairing.errors.size()},
+      {"largest_rounding", differences.empty() ? largestFloatDifference(pairing.pairs) : 0.0},
+      {"differences", differences}};
+  if (changes) verdict["changes"] = toJson(*changes);
+  return verdict;
 }
 
 }  // namespace recfuse

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "runtime/compare/outcomes.h"
 #include "tools/inspect/json.h"
-#include "tools/inspect/outcomes.h"
 
 namespace recfuse {
 
@@ -12,8 +12,8 @@ struct NeedsGpu : Error {
 
 // Runs both on a copy of each request in turn, and compares results, errors and writes to the
 // request. They may differ by the first one's rounding (see docs/check.md), unless `exact`, or one
-// was rewritten with `exact` and the other is no rewrite that may round. Raises Error if every
-// request raised in both, which would show nothing.
+// was rewritten with `exact` and the other is no rewrite that may round. One that has a tolerance
+// is held to that. Raises Error if every request raised in both, which would show nothing.
 Json compareModels(const ModelMaker& first, const ModelMaker& second, const RequestMaker& requests,
                    c10::Device device, bool exact);
 

@@ -36,6 +36,15 @@ inline std::vector<Request> requestsOf(const IValue& given, const Module& module
   return toRequests(list, module);
 }
 
+inline Precision precisionOf(const Json& options) {
+  return parsePrecision(options.at("precision").get<std::string>());
+}
+
+inline std::optional<double> toleranceIn(const Json& options) {
+  const Json& given = options.at("tolerance");
+  return given.is_null() ? std::nullopt : std::optional(given.get<double>());
+}
+
 inline c10::Device deviceOf(const Json& options) {
   return {options.at("device").get<std::string>()};
 }

@@ -26,7 +26,9 @@ std::tuple<IValue, std::string> optimizeModel(const IValue& model, const IValue&
                                              .passes = options.at("passes"),
                                              .skip = options.at("skip"),
                                              .preserve = options.at("preserve"),
-                                             .exact = options.at("exact")});
+                                             .exact = options.at("exact"),
+                                             .precision = precisionOf(options),
+                                             .tolerance = toleranceIn(options)});
   Json report = toJson(result.report);
   report["programs"] = result.report.programs;
   return {result.module._ivalue(), dump(report)};

@@ -78,6 +78,7 @@ class BoundPredictor : public torch::CustomClassHolder {
     }));
   }
   std::string engineNote() const { return predictor_->engineNote(); }
+  std::string report() const { return dump(toJson(predictor_->report())); }
   std::vector<double> time(const IValue& arguments, int64_t calls) const {
     return timeCalls(*predictor_, fit(arguments), calls, device_);
   }
@@ -91,7 +92,8 @@ class BoundPredictor : public torch::CustomClassHolder {
       : device_(deviceOf(options)),
         predictor_(std::make_shared<Predictor>(
             module, PredictorOptions{parseEngine(options.at("engine")), device_,
-                                     options.at("rewrite"), requestsOf(samples, module)})) {}
+                                     options.at("rewrite"), requestsOf(samples, module),
+                                     precisionOf(options), toleranceIn(options)})) {}
 
   c10::ArrayRef<c10::Argument> parameters() const {
     const auto& schema = predictor_->module().get_method("forward").function().getSchema();
@@ -114,6 +116,7 @@ TORCH_LIBRARY_FRAGMENT(recfuse_tools, library) {
       .def("caller", &BoundPredictor::caller)
       .def("update", &BoundPredictor::update)
       .def("engine_note", &BoundPredictor::engineNote)
+      .def("report", &BoundPredictor::report)
       .def("time", &BoundPredictor::time)
       .def("allocations", &BoundPredictor::allocations);
 }

@@ -241,18 +241,24 @@ void StageRunner::multiply(const step::Multiply& own, const Step& step, RowJob& 
       .relu = own.relu,
       .isMasked = own.neededIf.has_value(),
       .neededIf = own.neededIf.value_or(true),
-      .alone = hasOneRow && step.groups == 1};
+      .alone = hasOneRow && step.groups == 1 && !execution_.sumsAlike,
+      .rounded = own.rounded != kNone
+                     ? reinterpret_cast<const RoundedWeights*>(execution_.packs[own.rounded])
+                     : nullptr};
+  const auto multiplyPanels = [&](int64_t first, int64_t end) {
+    Weights part = weights;
+    part.firstPanel = first;
+    part.endPanel = end;
+    if (part.rounded == nullptr) return multiplyPacked(job, part);
+    Scratch scratch;
+    part.scratch = scratch.take<char>(scratchBytes(own.depth));
+    multiplyPacked(job, part);
+  };
   // With too few rows to share out, the threads take panels. A weight costs as much to fetch as to
   // use for several rows.
   const int64_t tasks = (job.rows * job.groups + 8) * own.depth * step.width / kGrainWork;
-  if (tasks < 2) return multiplyPacked(job, weights);
-  at::parallel_for(0, weights.endPanel, divideUp(weights.endPanel, tasks),
-                   [&](int64_t first, int64_t end) {
-                     Weights part = weights;
-                     part.firstPanel = first;
-                     part.endPanel = end;
-                     multiplyPacked(job, part);
-                   });
+  if (tasks < 2) return multiplyPanels(0, weights.endPanel);
+  at::parallel_for(0, weights.endPanel, divideUp(weights.endPanel, tasks), multiplyPanels);
 }
 
 Obstacle StageRunner::guard(const Step& step, const RowJob& job, float limit) {

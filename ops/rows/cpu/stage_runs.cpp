@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "ops/rows/cpu/stage_runner.h"
+#include "ops/rows/ir/element_types.h"
 
 namespace recfuse::rows {
 namespace {
@@ -19,13 +20,7 @@ Window whereUnlike(const Track& track, Number type, int64_t closed, int64_t leng
     while (open.size() > 0 && isClosed(open.start)) ++open.start;
     return open;
   };
-  switch (type) {
-    case Number::F32: return scan(float{});
-    case Number::F64: return scan(double{});
-    case Number::I32: return scan(int32_t{});
-    case Number::I64: return scan(int64_t{});
-    default: return scan(uint8_t{});
-  }
+  return withElementType(type, scan);
 }
 
 }  // namespace

@@ -156,7 +156,8 @@ Obstacle StageRunner::walk(const step::Recur& own, const Step& step) {
   }
   if (obstacle != nullptr) return obstacle;
   recur(own, reinterpret_cast<const float*>(execution_.packs[own.pack]),
-        trackOf(step.operands[op::Recur::Bias], 0).at(0), space_.recurring, allRows(step) == 1);
+        trackOf(step.operands[op::Recur::Bias], 0).at(0), space_.recurring,
+        allRows(step) == 1 && !execution_.sumsAlike);
   return nullptr;
 }
 

@@ -19,8 +19,12 @@ c10::ScalarType dtypeOfOperands(const Call& call) {
     if (argument.twin.isTensor())
       state = at::native::update_result_type_state(argument.tensor(), state);
   }
-  const bool widens = call.dtype() == c10::kInt && at::native::result_type(state) == c10::kLong;
-  return widens && call.op.schema().is_mutable() ? c10::kLong : call.dtype();
+  const c10::ScalarType all = at::native::result_type(state);
+  const bool widens = call.dtype() == c10::kInt
+                          ? all == c10::kLong
+                          : c10::isReducedFloatingType(call.dtype()) && all == c10::kFloat;
+  if (widens && all == c10::kFloat) call.to.rounds();
+  return widens && call.op.schema().is_mutable() ? all : call.dtype();
 }
 
 View operandOf(const Call& call, const Tracked& value) {
@@ -51,7 +55,7 @@ OpRow sum(Operation operation, size_t first) {
     const View left = operandOf(call, call[first]);
     const View right = operandOf(call, call[1 - first]);
     if (alpha == 1) return wrapped(call, call.map(operation, left, right));
-    require(call.dtype() == c10::kFloat, "it scales integers");
+    require(isKernelFloat(call.dtype()), "it scales integers");
     call.to.rounds();
     return call.map(MulAdd, right, operation == Add ? alpha : -alpha, left);
   };
@@ -69,6 +73,9 @@ Results importMul(Call& call) {
   if (call.twins[0].isTensor() && call.dtype() == c10::kBool)
     return call.map(Min, call.to.operand(call[0], c10::kBool),
                     call.to.operand(call[1], c10::kBool));
+  // A number is not rounded to a half first.
+  if (call.twins[0].isTensor() && c10::isReducedFloatingType(call.dtype()) && call[1].isKnown())
+    return call.map(Mul, operandOf(call, call[0]), call.floats(call[1]));
   if (!computesSize(call)) return binary(Mul).import(call);
   Extent product = call.integer(call[0]);
   product.append(call.integer(call[1]));
@@ -116,18 +123,19 @@ Results importClamp(Call& call) {
 
 Results importRelu(Call& call) {
   const View view = operandOf(call, call[0]);
-  return call.dtype() == c10::kFloat ? call.map(Relu, view)
+  return isKernelFloat(call.dtype()) ? call.map(Relu, view)
                                      : call.map(Max, view, operandOf(call, Tracked::known(0)));
 }
 
 Results importAbs(Call& call) {
   const View view = operandOf(call, call[0]);
-  if (call.dtype() == c10::kFloat) return call.map(Abs, view);
+  if (isKernelFloat(call.dtype())) return call.map(Abs, view);
   return wrapped(call,
                  call.map(Max, view, call.map(Sub, operandOf(call, Tracked::known(0)), view)));
 }
 
 Results importNanToNum(Call& call) {
+  if (call.dtype() != c10::kFloat) throw computesIn(call.dtype());
   const View x = call.floats(call[0]);
   View view = call.map(Where, call.map(Equal, x, x), x, call.setting("nan"));
   view = call.map(Where, call.map(Equal, x, INFINITY), call.setting("posinf", FLT_MAX), view);

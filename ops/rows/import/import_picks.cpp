@@ -171,15 +171,15 @@ Results importJoin(Call& call) {
 
 Results importRegroup(Call& call) {
   const auto plan = decodePlan<ColumnPlan>(call.constant("plan").toStringRef());
-  if (call.dtype() != c10::kFloat) throw computesIn(call.dtype());
+  if (!isKernelFloat(call.dtype())) throw computesIn(call.dtype());
   auto input = call.items(1).begin();
   size_t repeat = 0;
   std::vector<View> sources;
   for (const ColumnSource& source : plan.sources) {
     std::vector<View> parts;
     for (; parts.size() < source.parts; ++input) {
-      require((input->dtype() == c10::kFloat || !plan.cast) &&
-                  source.cast.value_or(c10::kFloat) == c10::kFloat,
+      require((input->dtype() == call.dtype() || !plan.cast) &&
+                  source.cast.value_or(call.dtype()) == call.dtype(),
               "it casts");
       require(input->tensor().dim() > 1, "it joins no matrices");
       parts.push_back(pieceOf(call, *input));

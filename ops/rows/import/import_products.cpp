@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "ops/rows/import/layers.h"
+#include "ops/rows/ir/binding.h"
 
 namespace recfuse::rows {
 namespace {
@@ -98,6 +99,25 @@ Results importLinear(Call& call) {
       timesView(call, factorOf(call, call[0]), swapLastTwo(call, factorOf(call, call[1])));
   return call.given("bias") != nullptr ? call.map(Operation::Add, product, call.floats(call[2]))
                                        : product;
+}
+
+// With int8 weights, torch rounds the input by the range of the whole batch. No row program can
+// repeat that, so it needs a model that allows other answers.
+OpRow quantizedLayer(bool roundsInput, bool rectifies) {
+  const auto import = [=](Call& call) {
+    const auto* layer = call[1].as<QuantizedLayer>();
+    require(layer != nullptr && call[0].tensor().dim() > 1, "its weights are not packed by torch");
+    require(!roundsInput || call.to.approximates(),
+            "its answer depends on the whole batch. With a precision, a row program may give a "
+            "close one");
+    const at::Tensor weights = weightsIn(call[1].twin);
+    const Tracked bias = Tracked::known(biasIn(call[1].twin));
+    const View product =
+        timesMatrix(call, factorOf(call, call[0]), {layer->source, true}, weights.size(1),
+                    weights.size(0), bias.tensor().defined() ? &bias : nullptr);
+    return rectifies ? call.map(Operation::Relu, product) : product;
+  };
+  return {import, kMultiplies};
 }
 
 Results importAddProduct(Call& call) {
@@ -234,6 +254,10 @@ const OpRows kProductRows{
     {{"conv1d", "_convolution"}, {importConvolution, kMultiplies}},
     {{"einsum"}, {importEinsum, kMultiplies}},
     {{"tensordot"}, {importTensordot, kMultiplies}},
+    {{"quantized::linear_dynamic"}, quantizedLayer(true, false)},
+    {{"quantized::linear_relu_dynamic"}, quantizedLayer(true, true)},
+    {{"quantized::linear_dynamic_fp16"}, quantizedLayer(false, false)},
+    {{"quantized::linear_relu_dynamic_fp16"}, quantizedLayer(false, true)},
 };
 
 }  // namespace

@@ -133,7 +133,7 @@ Results importBatchNorm(Call& call) {
   const auto sourceOf = [&](const char* name) {
     const Tracked* part = call.given(name);
     require(part == nullptr || (call.to.packable(*part) && part->tensor().dim() == 1),
-            "its statistics are not fixed float32 weights");
+            "its statistics are not fixed weights");
     return part != nullptr ? *call.to.packable(*part) : kNone;
   };
   const Statistics statistics{sourceOf("weight"), sourceOf("bias"), sourceOf("running_mean"),

@@ -40,10 +40,24 @@ const at::Tensor& Tracked::tensor() const {
   return twin.toTensor();
 }
 
+View Importer::rounded(const View& view, c10::ScalarType dtype) {
+  const Operation rounding =
+      dtype == c10::kHalf ? Operation::RoundToHalf : Operation::RoundToBfloat16;
+  const Value* origin = &program[view.value];
+  const auto maps = [&](Operation operation) {
+    return origin->is<op::Map>() && origin->as<op::Map>()->operation == operation;
+  };
+  while (maps(Operation::Relu) || origin->is<op::Reshape, op::Transpose>())
+    origin = &program[origin->inputs[0]];
+  return maps(rounding) ? view : mapped(rounding, {converted(view, Number::F32)});
+}
+
 // A value may be held in any type that keeps it.
 View Importer::cast(const View& view, c10::ScalarType from, c10::ScalarType to) {
   if (from == to || (from == c10::kBool && isIndexType(to))) return view;
   if (to == c10::kFloat) return converted(view, Number::F32);
+  if (c10::isReducedFloatingType(to) && from != c10::kDouble)
+    return rounded(converted(view, Number::F32), to);
   if (to == c10::kInt) return converted(view, Number::I32);
   if (to == c10::kLong) return c10::isFloatingType(from) ? converted(view, Number::I64) : view;
   if (to != c10::kBool || from == c10::kDouble) throw computesIn(to);
@@ -51,7 +65,8 @@ View Importer::cast(const View& view, c10::ScalarType from, c10::ScalarType to) 
 }
 
 View Importer::operand(const Tracked& value, c10::ScalarType dtype) {
-  if (dtype != c10::kFloat && dtype != c10::kBool && !isIndexType(dtype)) throw computesIn(dtype);
+  if (!isKernelFloat(dtype) && dtype != c10::kBool && !isIndexType(dtype)) throw computesIn(dtype);
+  if (c10::isReducedFloatingType(dtype)) rounds();
   const bool isInteger = isIndexType(dtype);
   if (value.isKnown()) {
     const at::Tensor known = askTorch([&] {
@@ -136,6 +151,11 @@ std::vector<Tracked> Importer::call(const OpCall& given,
     results.resize(given.results);
     for (size_t i = 0; i < results.size(); ++i) {
       if (!makesTwin) results[i].twin = call.twins[i];
+      // torch computes halves in float32 too, and rounds each op's result.
+      if (results[i].as<View>() != nullptr &&
+          !row.has(kPrepares | kJoins | kPicks | kLooksUp | kDividesItems) &&
+          c10::isReducedFloatingType(results[i].dtype()))
+        results[i].what = rounded(*results[i].as<View>(), results[i].dtype());
       const auto* size = results[i].as<Extent>();
       if (size != nullptr || settledBy) results[i].settledBy = size != nullptr ? *size : *settledBy;
       checkAgainstTwin(results[i]);
@@ -217,8 +237,9 @@ Program importWith(const RowsPlan& plan, const std::vector<c10::IValue>& values,
 }  // namespace
 
 Program importPlan(const RowsPlan& plan, const std::vector<c10::IValue>& values) {
+  ImportOptions options{.exact = plan.exact, .approximates = plan.approximates};
   try {
-    return importWith(plan, values, {.exact = plan.exact});
+    return importWith(plan, values, options);
   } catch (const Raises&) {
     throw;
   } catch (const Declined&) {
@@ -228,7 +249,8 @@ Program importPlan(const RowsPlan& plan, const std::vector<c10::IValue>& values)
                    values[i].toTensor().dim() > 0 && values[i].toTensor().size(0) == 1;
     }
     if (!hasOneRow) throw;
-    return importWith(plan, values, {.exact = plan.exact, .oneRow = true});
+    options.oneRow = true;
+    return importWith(plan, values, options);
   }
 }
 

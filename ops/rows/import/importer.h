@@ -41,6 +41,10 @@ struct EvenOffsets {
   Extent total;
   Extent length;
 };
+// A source that is a layer which torch quantized.
+struct QuantizedLayer {
+  int source;
+};
 // The rows of a table for ids that are whole, and so may be jagged.
 struct Sequence {
   size_t index;
@@ -48,7 +52,9 @@ struct Sequence {
 
 struct Tracked {
   c10::IValue twin;
-  std::variant<Opaque, Whole, Scan, EvenOffsets, Sequence, Extent, View, std::vector<Tracked>> what;
+  std::variant<Opaque, Whole, Scan, EvenOffsets, QuantizedLayer, Sequence, Extent, View,
+               std::vector<Tracked>>
+      what;
   // If given, the twin is the value itself wherever these sizes are as in the request at hand.
   std::optional<Axes> settledBy;
 
@@ -66,6 +72,7 @@ struct Tracked {
 struct ImportOptions {
   // Only what gives torch's own bits is taken.
   bool exact = false;
+  bool approximates = false;
   // Tensors that have another number of rows than the first are left to another program.
   bool oneBatch = false;
   // The request is taken for one row, so a first size over 1 is that of some heads.
@@ -92,6 +99,9 @@ class Importer : public ViewBuilder {
   bool settle(const Tracked& value);
   // The op that follows is not sure to give torch's bits.
   void rounds() const { require(!options_.exact, "it would round in another way"); }
+  bool approximates() const { return options_.approximates; }
+  // As a tensor of that dtype would hold it.
+  View rounded(const View& view, c10::ScalarType dtype);
   // Of the request at hand, or 0 if nothing has told it yet.
   int64_t batch() const { return batch_; }
 

@@ -10,6 +10,8 @@ namespace {
 Number typeOfSource(c10::ScalarType dtype) {
   switch (dtype) {
     case c10::kFloat: return Number::F32;
+    case c10::kHalf: return Number::F16;
+    case c10::kBFloat16: return Number::BF16;
     case c10::kLong: return Number::I64;
     case c10::kInt: return Number::I32;
     case c10::kDouble: return Number::F64;
@@ -53,6 +55,10 @@ Tracked Importer::addSource(const Source& source, const c10::IValue& value) {
     program.signature.numbers.push_back({index, number[0]});
     return {value, number, number};
   }
+  if (isQuantizedLayer(value)) {
+    program.signature.layers[index] = value;
+    return {value, QuantizedLayer{index}};
+  }
   const auto [tensor, quantizedBits] = tensorIn(value);
   require(tensor != nullptr && tensor->defined() && !tensor->is_nested() &&
               tensor->layout() == c10::kStrided && isPlanDtype(tensor->scalar_type()),
@@ -71,7 +77,7 @@ std::optional<int> Importer::packable(const Tracked& value) const {
   if (whole == nullptr || !whole->copies.isOne()) return std::nullopt;
   const Source::Kind kind = sources_[whole->source].kind;
   const bool packs = (kind == Source::Kind::PackedWeight || kind == Source::Kind::ScoredWeight) &&
-                     value.dtype() == c10::kFloat;
+                     isKernelFloat(value.dtype());
   return packs ? std::optional(whole->source) : std::nullopt;
 }
 
@@ -118,7 +124,8 @@ View Importer::open(const Whole& whole) {
   if (value == kNone || program[value].axes != axes)
     value = program.add({op::Input{whole.source}, {}, typeOfSource(expected(whole).dtype), axes});
   expected(whole).isRead = true;
-  const View view{value, std::move(own)};
+  View view{value, std::move(own)};
+  if (c10::isReducedFloatingType(expected(whole).dtype)) view = converted(view, Number::F32);
   return whole.copies.isOne() ? view : tiled(view, {{whole.copies}});
 }
 
@@ -145,9 +152,9 @@ View Importer::viewOf(const Tracked& value) {
     return add(op::Positions{}, {}, Number::I64, {even->total});
   }
   require(value.twin.isTensor() && settle(value), "it reads what no step can compute");
-  require(value.dtype() == c10::kFloat || c10::isIntegralType(value.dtype(), true),
+  require(isKernelFloat(value.dtype()) || c10::isIntegralType(value.dtype(), true),
           "it reads a constant of another dtype than float32");
-  return literal(value.tensor().to(value.dtype() == c10::kFloat ? c10::kFloat : c10::kLong));
+  return literal(value.tensor().to(isKernelFloat(value.dtype()) ? c10::kFloat : c10::kLong));
 }
 
 }  // namespace recfuse::rows

@@ -132,7 +132,8 @@ const at::Tensor& Call::result() const {
 }
 
 View Call::floats(const Tracked& value) const {
-  if (dtype() != c10::kFloat) throw computesIn(dtype());
+  if (!isKernelFloat(dtype())) throw computesIn(dtype());
+  if (dtype() != c10::kFloat) to.rounds();
   return to.operand(value, c10::kFloat);
 }
 

@@ -47,7 +47,7 @@ struct Call {
   const at::Tensor& result() const;
   c10::ScalarType dtype() const { return result().scalar_type(); }
   View view(size_t i) const { return to.viewOf((*this)[i]); }
-  // For an op that only computes in float32.
+  // For an op that only computes in float32, as torch does for halves too.
   View floats(const Tracked& value) const;
   template <class... Operands>
   View map(Operation operation, const Operands&... operands) const {

@@ -102,11 +102,17 @@ std::string RowsPlan::toText() const {
 }
 
 void RowsPlan::write(PlanWriter& writer) const {
-  writer.count(cache).flag(computesOnce).flag(skipsPadding).flag(exact).count(sources.size());
+  writer.count(cache)
+      .flag(computesOnce)
+      .flag(skipsPadding)
+      .flag(exact)
+      .flag(approximates)
+      .count(sources.size());
   for (const Source& source : sources) {
     writer.choice(source.kind).count(source.index);
     if (source.kind == Source::Kind::Integers) writeIntegers(writer, source.integers);
     writeSample(writer, source.sample);
+    if (approximates) writer.choice(source.precision).count(source.layer);
   }
   writer.count(calls.size());
   for (const OpCall& call : calls) {
@@ -121,13 +127,17 @@ RowsPlan RowsPlan::read(PlanReader& reader) {
   RowsPlan plan{.cache = reader.index("cache", kMaxPlanItems),
                 .computesOnce = reader.flag("sharing of repeats"),
                 .skipsPadding = reader.flag("skipping of padding"),
-                .exact = reader.version() >= 2 && reader.flag("exactness")};
+                .exact = reader.version() >= 2 && reader.flag("exactness"),
+                .approximates = reader.version() >= 3 && reader.flag("approximation")};
   plan.sources.resize(reader.count("source count"));
   for (Source& source : plan.sources) {
     source = {reader.choice("source kind", Source::Kind::ScoredWeight),
               reader.index("source", kMaxPlanItems)};
     if (source.kind == Source::Kind::Integers) source.integers = readIntegers(reader);
     if (reader.version() >= 2) source.sample = readSample(reader);
+    if (!plan.approximates) continue;
+    source.precision = reader.choice("precision", Precision::Int8);
+    source.layer = reader.index("layer", kMaxPlanItems);
   }
   size_t values = plan.sources.size();
   plan.calls.resize(reader.count("call count", 1));

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/core/operand_plan.h"
+#include "ops/precision.h"
 
 namespace recfuse::rows {
 
@@ -14,7 +15,7 @@ struct Source {
     PackedWeight,  // the cache is made anew when this one changes
     Request,
     Input,
-    Other,         // an int, or the table of one of torch.ao's bags
+    Other,         // an int, or the packed weights of one of torch.ao's modules
     Length,        // as Other; only plans of version 1 have it
     Integers,      // a tensor that the plan itself holds
     ScoredWeight,  // items that are scored where they lie, so an update costs nothing
@@ -24,6 +25,9 @@ struct Source {
   at::Tensor integers;
   // An int or a meta tensor like a sample's, for which the first program is made. Else None.
   c10::IValue sample;
+  // Of the products with these weights, and their number in the report of the rewrite.
+  Precision precision = Precision::Float32;
+  size_t layer = 0;
 
   bool isWeight() const { return kind <= Kind::PackedWeight || kind == Kind::ScoredWeight; }
 };
@@ -42,7 +46,7 @@ struct OpCall {
 };
 
 struct RowsPlan {
-  static constexpr int64_t kVersion = 2;
+  static constexpr int64_t kVersion = 3;
 
   std::vector<Source> sources;
   std::vector<OpCall> calls;
@@ -53,6 +57,8 @@ struct RowsPlan {
   bool skipsPadding = true;
   // Each request gets the bits that the calls would give.
   bool exact = false;
+  // The model has a tolerance, and so the program may hold layers that torch quantized.
+  bool approximates = false;
 
   void write(PlanWriter& writer) const;
   static RowsPlan read(PlanReader& reader);

@@ -26,15 +26,32 @@ bool readStarts(const T* bounds, int64_t rows, Bounds kind, int64_t items,
   return starts[rows] == items;
 }
 
+template <class Packed>
+Packed* packedIn(const c10::IValue& value) {
+  if (!value.isObject() || value.toObjectRef().slots().size() != 1) return nullptr;
+  const c10::IValue& capsule = value.toObjectRef().getSlot(0);
+  return capsule.isCapsule() ? dynamic_cast<Packed*>(capsule.toCapsule().get()) : nullptr;
+}
+
 }  // namespace
+
+bool isQuantizedLayer(const c10::IValue& value) {
+  return packedIn<LinearPackedParamsBase>(value) != nullptr;
+}
+
+at::Tensor weightsIn(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor();
+  const at::Tensor weights = std::get<0>(packedIn<LinearPackedParamsBase>(value)->unpack());
+  return weights.is_quantized() ? weights.dequantize() : weights.to(c10::kFloat);
+}
+
+at::Tensor biasIn(const c10::IValue& layer) {
+  return std::get<1>(packedIn<LinearPackedParamsBase>(layer)->unpack()).value_or(at::Tensor());
+}
 
 TensorOrTable tensorIn(const c10::IValue& value) {
   if (value.isTensor()) return {&value.toTensor()};
-  if (!value.isObject() || value.toObjectRef().slots().size() != 1) return {};
-  const c10::IValue& capsule = value.toObjectRef().getSlot(0);
-  const auto* table = capsule.isCapsule()
-                          ? dynamic_cast<PackedEmbeddingBagWeight*>(capsule.toCapsule().get())
-                          : nullptr;
+  const auto* table = packedIn<PackedEmbeddingBagWeight>(value);
   return table != nullptr ? TensorOrTable{&table->packed_w, table->bit_rate_} : TensorOrTable{};
 }
 
@@ -69,6 +86,9 @@ bool Binding::match(const Signature& signature, SourceValues values) {
   data.resize_for_overwrite(values.size());
   for (const auto& [source, value] : signature.numbers) {
     if (!values[source]->isInt() || !agreeOn(value, values[source]->toInt())) return false;
+  }
+  for (const auto& [source, layer] : signature.layers) {
+    if (!values[source]->isSameIdentity(layer)) return false;
   }
   for (const ExpectedTensor& expected : signature.tensors) {
     if (!matchTensor(expected, *values[expected.source])) return false;

@@ -19,6 +19,12 @@ struct TensorOrTable {
 };
 TensorOrTable tensorIn(const c10::IValue& value);
 
+// The packed weights of a layer that torch quantized.
+bool isQuantizedLayer(const c10::IValue& value);
+// A tensor as it is, or the weights of such a layer as floats. Its bias may be undefined.
+at::Tensor weightsIn(const c10::IValue& value);
+at::Tensor biasIn(const c10::IValue& layer);
+
 // Why a request that has a program's signature is still left to torch. Null if it is not.
 using Obstacle = const char*;
 inline constexpr Obstacle kBadId = "an id is not in its table";

@@ -43,6 +43,7 @@ class Evaluator {
 
  private:
   const Tensor& source(int index) const { return *tensorIn(*sources_[index]).rows; }
+  Tensor floats(int index) const { return weightsIn(*sources_[index]).to(c10::kFloat); }
 
   Tensor make(const op::Input& own) const { return source(own.source).reshape(sizes_); }
   static Tensor make(const op::Literal& own) { return own.values; }
@@ -79,7 +80,7 @@ class Evaluator {
   }
   Tensor make(const op::Attend& own) const { return attendTensors(own, in_, lookUp_); }
   Tensor make(const op::Recur& own) const {
-    return recurTensors(own, in_, own.matrix.from(source(own.matrix.source)));
+    return recurTensors(own, in_, own.matrix.from(floats(own.matrix.source)));
   }
   Tensor make(const op::Best& own) const {
     return bestOfTensors(own, in_, own.items ? source(own.items->source) : Tensor(), sizes_.back(),
@@ -108,7 +109,7 @@ class Evaluator {
   }
   Tensor make(const op::BatchNorm& own) const { return normalize(in_[0], own.statistics); }
   Tensor make(const op::Product& own) const {
-    Tensor result = in_[0].matmul(own.matrix.from(source(own.matrix.source)));
+    Tensor result = in_[0].matmul(own.matrix.from(floats(own.matrix.source)));
     for (size_t i = 1; i < value_->operands().size(); ++i) result = result.add(in_[i]);
     if (own.normalization) result = normalize(result, *own.normalization);
     if (own.relu) result = result.relu();
@@ -150,7 +151,7 @@ class Evaluator {
   }
 
   Tensor normalize(const Tensor& tensor, const Statistics& own) const {
-    Tensor result = tensor.sub(source(own.mean)).div(source(own.variance).add(own.epsilon).sqrt());
+    Tensor result = tensor.sub(source(own.mean)).div(floats(own.variance).add(own.epsilon).sqrt());
     if (own.weight != kNone) result.mul_(source(own.weight));
     return own.bias != kNone ? result.add_(source(own.bias)) : result;
   }

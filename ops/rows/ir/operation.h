@@ -27,6 +27,8 @@ enum class Operation : uint8_t {
   Normalize,  // (x - mean) * scale + shift
   Relu,
   Abs,
+  RoundToHalf,
+  RoundToBfloat16,
   Sqrt,
   Exp,
   Expm1,

@@ -104,8 +104,8 @@ std::string describe(const Program& program, const Value& value) {
           [&](const op::BatchNorm&) { return "batch_norm " + inputs; },
           [&](const op::Product& own) {
             const std::string addends = idsOf(value.operands().subspan(1), " + %");
-            return fmt::format("product %{}, {}{}{}{}{}", value.inputs[0], nameOf(own.matrix),
-                               addends.empty() ? "" : " + " + addends,
+            return fmt::format("product %{}, {}{}{}{}{}{}", value.inputs[0], nameOf(own.matrix),
+                               suffixFor(own.precision), addends.empty() ? "" : " + " + addends,
                                own.normalization ? ", batch_norm" : "", own.relu ? ", relu" : "",
                                own.neededIf
                                    ? fmt::format(", only where {}%{}", *own.neededIf ? "" : "not ",
@@ -171,11 +171,22 @@ std::string describe(const Signature& signature, const std::set<int>& batches) {
 }  // namespace
 
 const char* nameOf(Operation operation) {
-  static constexpr std::array kNames{
-      "add",     "add_in_order", "sub",     "mul",   "div",     "remainder", "max",   "first_max",
-      "min",     "less",         "at_most", "equal", "unequal", "prelu",     "pow",   "where",
-      "mul_add", "normalize",    "relu",    "abs",   "sqrt",    "exp",       "expm1", "log",
-      "log1p",   "tanh",         "erf",     "gelu",  "silu",    "sigmoid"};
+  static constexpr std::array kNames{"add",           "add_in_order",
+                                     "sub",           "mul",
+                                     "div",           "remainder",
+                                     "max",           "first_max",
+                                     "min",           "less",
+                                     "at_most",       "equal",
+                                     "unequal",       "prelu",
+                                     "pow",           "where",
+                                     "mul_add",       "normalize",
+                                     "relu",          "abs",
+                                     "round_to_half", "round_to_bfloat16",
+                                     "sqrt",          "exp",
+                                     "expm1",         "log",
+                                     "log1p",         "tanh",
+                                     "erf",           "gelu",
+                                     "silu",          "sigmoid"};
   static_assert(kNames.size() == static_cast<size_t>(Operation::Sigmoid) + 1);
   return kNames[static_cast<size_t>(operation)];
 }

@@ -14,5 +14,8 @@ const char* nameOf(Pooling pooling);
 std::string nameOf(const Axis& axis);
 // Such as s3[0:16 + 32:48].
 std::string nameOf(const WeightMatrix& matrix);
+inline std::string suffixFor(Precision precision) {
+  return precision == Precision::Float32 ? "" : fmt::format(" in {}", recfuse::nameOf(precision));
+}
 
 }  // namespace recfuse::rows

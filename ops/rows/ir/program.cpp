@@ -39,7 +39,8 @@ at::Tensor WeightMatrix::given(const at::Tensor& all) const {
   const at::Tensor weights = stack != kNone ? all.select(stack, layer)
                              : rows > 0     ? all.narrow(0, firstRow, rows)
                                             : all;
-  return transposed ? weights.flatten(1).t() : weights.reshape({weights.size(0), -1});
+  return (transposed ? weights.flatten(1).t() : weights.reshape({weights.size(0), -1}))
+      .to(c10::kFloat);
 }
 
 at::Tensor WeightMatrix::from(const at::Tensor& weights) const {
@@ -220,6 +221,8 @@ std::vector<AxisUse> usesOf(const Program& program, const Value& value, size_t i
 c10::ScalarType dtypeOf(Number type) {
   switch (type) {
     case Number::F32: return c10::kFloat;
+    case Number::F16: return c10::kHalf;
+    case Number::BF16: return c10::kBFloat16;
     case Number::F64: return c10::kDouble;
     case Number::I32: return c10::kInt;
     case Number::I64: return c10::kLong;

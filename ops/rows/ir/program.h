@@ -8,6 +8,7 @@
 #include <string>
 #include <variant>
 
+#include "ops/precision.h"
 #include "ops/rows/ir/expression.h"
 #include "ops/rows/ir/signature.h"
 
@@ -32,7 +33,7 @@ struct WeightMatrix {
   int64_t rows = 0;
   int64_t firstRow = 0;
 
-  // With a row for each input, and without the terms.
+  // In float32, with a row for each input, and without the terms.
   at::Tensor given(const at::Tensor& weights) const;
   at::Tensor from(const at::Tensor& weights) const;
 };
@@ -124,6 +125,8 @@ struct Product {
   // If given, the last input is a mask with one element for each row, and the rows where it is not
   // this become zeros.
   std::optional<bool> neededIf;
+  // A processor may multiply more precisely.
+  Precision precision = Precision::Float32;
 };
 
 // The exponential of a float that is this much below 0 is 0.

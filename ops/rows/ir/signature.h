@@ -1,8 +1,9 @@
 // The requests that a program serves, and how they give its variables their values.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 
+#include <map>
 #include <vector>
 
 #include "ops/core/kernel_types.h"
@@ -73,6 +74,8 @@ struct Signature {
   std::vector<int64_t> example;
   std::vector<ExpectedTensor> tensors;
   std::vector<ExpectedNumber> numbers;
+  // By source. A layer that torch quantized never changes, but another may take its place.
+  std::map<int, c10::IValue> layers;
   std::vector<Formula> formulas;
   std::vector<Jagged> jaggeds;
   // With their table. The original looks up the ids past the padded size too.

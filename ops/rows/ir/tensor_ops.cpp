@@ -59,6 +59,8 @@ Tensor mapTensors(Operation operation, const std::vector<Tensor>& x) {
     case Operation::Normalize: return x[3].addcmul(x[0].sub(x[1]), x[2]);
     case Operation::Relu: return x[0].relu();
     case Operation::Abs: return x[0].abs();
+    case Operation::RoundToHalf: return x[0].to(c10::kHalf).to(c10::kFloat);
+    case Operation::RoundToBfloat16: return x[0].to(c10::kBFloat16).to(c10::kFloat);
     case Operation::Sqrt: return x[0].sqrt();
     case Operation::Exp: return x[0].exp();
     case Operation::Expm1: return x[0].expm1();

@@ -104,7 +104,9 @@ class ScoringFinder final : ExpressionFinder {
         matrix.rows > 0)
       return std::nullopt;
     const at::Tensor& weights = *settings_.weight(matrix.source);
-    if (weights.dim() != 2 || matrix.given(weights).stride(0) != 1) return std::nullopt;
+    if (weights.dim() != 2 || weights.scalar_type() != c10::kFloat ||
+        !settings_.isTensor(matrix.source) || matrix.given(weights).stride(0) != 1)
+      return std::nullopt;
     best_.items = matrix;
     best_.firstItem = start.width;
     inputs_[op::Best::Queries] = arrangedWithLast(inputOf(placed, 0));

@@ -1,5 +1,8 @@
 #include "ops/rows/optimize/intervals.h"
 
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
 #include <cfloat>
 
 namespace recfuse::rows {
@@ -20,6 +23,12 @@ Interval inType(Interval own, Number type) {
   }
   const double most = type == Number::I64 ? kExactIntegers : INT32_MAX;
   return own.magnitude() < most ? own : Interval::between(-kLargestInteger, kLargestInteger);
+}
+
+template <class Narrow>
+Interval withEndsAs(const Interval& floats) {
+  const auto round = [](double end) -> float { return Narrow(static_cast<float>(end)); };
+  return {round(floats.least), round(floats.most), floats.mayBeNan};
 }
 
 Interval added(const Interval& a, const Interval& b) {
@@ -84,6 +93,8 @@ Interval mapped(Operation operation, std::span<const Interval> x) {
     case Operation::Relu: return {std::max(a.least, 0.0), std::max(a.most, 0.0), nan};
     case Operation::Abs:
       return {std::max({a.least, -a.most, 0.0}), std::max(-a.least, a.most), nan};
+    case Operation::RoundToHalf: return withEndsAs<c10::Half>(a);
+    case Operation::RoundToBfloat16: return withEndsAs<c10::BFloat16>(a);
     case Operation::Sqrt: return rising(a, std::sqrt, 0);
     case Operation::Exp: return rising(a, std::exp);
     case Operation::Expm1: return rising(a, std::expm1);

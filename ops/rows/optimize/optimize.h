@@ -16,6 +16,8 @@ struct OptimizeSettings {
   std::function<const at::Tensor*(int source)> weight;
   // Whether the program can be made anew when that source changes.
   std::function<bool(int source)> isFixed;
+  // If not, it is a layer that torch quantized, and `weight` gives a copy.
+  std::function<bool(int source)> isTensor;
 };
 
 struct OptimizedProgram {

@@ -89,11 +89,13 @@ class BlockFuser {
     RegionPlan planned = planRegion(region, rewriter_);
     if (!isWorthFusing(planned, region, rewriter_.settings)) return leave(region.computing, "");
     try {
-      const rows::OptimizedProgram optimized = rows::compile(planned.plan, planned.outlines);
+      rows::OptimizedProgram optimized = rows::compile(planned.plan, planned.outlines);
       rewriter_.facts.assumptions().assumeDevice();
       keepSamples(planned, optimized.program);
       placeWeights(planned, optimized);
+      const std::vector<Layer> layers = roundLayers(planned, optimized.program, rewriter_);
       describeRegion(region, planned, optimized, rewriter_);
+      std::ranges::copy(layers, std::back_inserter(rewriter_.remarks.layers));
     } catch (const std::exception& failure) {
       return leave(region.computing, reasonFor(failure));
     }
@@ -106,7 +108,8 @@ class BlockFuser {
     std::vector<rows::Source>& sources = planned.plan.sources;
     std::vector<at::Tensor> weights;
     for (int i = 0; i < std::ssize(sources); ++i) {
-      if (packed.contains(i)) weights.push_back(planned.outlines[i].toTensor());
+      if (packed.contains(i) && sources[i].isWeight())
+        weights.push_back(planned.outlines[i].toTensor());
       if (sources[i].kind == SourceKind::PackedWeight && !packed.contains(i))
         sources[i].kind =
             optimized.scored.contains(i) ? SourceKind::ScoredWeight : SourceKind::Weight;

@@ -55,7 +55,9 @@ class RegionGrower {
       : search_(search),
         rewriter_(search.rewriter),
         apart_(apart),
-        importer_({.exact = !rewriter_.settings.fusesDense, .oneBatch = true}) {}
+        importer_({.exact = !rewriter_.settings.fusesDense,
+                   .approximates = rewriter_.settings.approximates(),
+                   .oneBatch = true}) {}
 
   Region grow(Node* first) {
     constexpr int kLongestGap = 2000;

@@ -71,7 +71,8 @@ std::vector<IValue> withSmallBatch(std::vector<IValue> values, const rows::Signa
 RegionPlan planRegion(const Region& region, Rewriter& rewriter) {
   RegionPlan planned{{.computesOnce = rewriter.settings.computesOnce,
                       .skipsPadding = rewriter.settings.skipsPadding,
-                      .exact = !rewriter.settings.fusesDense}};
+                      .exact = !rewriter.settings.fusesDense,
+                      .approximates = rewriter.settings.approximates()}};
   std::unordered_set<Node*> needed(region.computing.begin(), region.computing.end());
   std::vector<Value*> read;
   std::vector<Value*> sources;

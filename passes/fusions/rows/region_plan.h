@@ -23,6 +23,11 @@ RegionPlan planRegion(const Region& region, Rewriter& rewriter);
 // program that was checked.
 void keepSamples(RegionPlan& planned, const rows::Program& program);
 
+// Gives the plan and its program the precisions of the settings. The layers come after those that
+// the remarks have so far.
+std::vector<Layer> roundLayers(RegionPlan& planned, rows::Program& program,
+                               const Rewriter& rewriter);
+
 // What the program fuses, computes once and skips, and what ends it.
 void describeRegion(const Region& region, const RegionPlan& planned,
                     const rows::OptimizedProgram& optimized, Rewriter& rewriter);

@@ -7,13 +7,15 @@ import torch
 from recfuse._arguments import Requests, native_value
 from recfuse._library import quick_call
 from recfuse._models import Model, take
+from recfuse._precision import Precision, precision_options, warn_of_precision
 
 
 class Predictor:
     """Serves one model to many threads. Call it as the module; calls release the GIL.
 
     It rewrites the model if need be, unless `rewrite` is false. `engine` is "static" for Static
-    Runtime, "interpreter", or "auto" for the first where that is safe.
+    Runtime, "interpreter", or "auto" for the first where that is safe. `precision` and
+    `tolerance` are those of optimize().
     """
 
     def __init__(
@@ -24,10 +26,16 @@ class Predictor:
         device: str = "cpu",
         engine: str = "auto",
         rewrite: bool = True,
+        precision: Precision = "float32",
+        tolerance: float | None = None,
     ) -> None:
-        options = json.dumps({"device": str(device), "engine": engine, "rewrite": rewrite})
+        rounding = precision_options(precision, tolerance)
+        options = json.dumps(
+            {"device": str(device), "engine": engine, "rewrite": rewrite, **rounding}
+        )
         taken = take(model, example_inputs)
         self._native = torch.classes.recfuse_tools.Predictor(taken.model, taken.requests, options)
+        warn_of_precision(self.report)
         general = self._native.caller()._get_method("forward")
         self._call = (
             quick_call.bind(self._native.exact_caller()._get_method("forward"), general)
@@ -58,6 +66,11 @@ class Predictor:
     def engine(self) -> str:
         """Either "Static Runtime", or "interpreter: " and the reason."""
         return str(self._native.engine_note())
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """As explain() gives it. It is empty unless the predictor rewrote the model itself."""
+        return dict(json.loads(self._native.report()))
 
     def time(self, *arguments: Any, calls: int) -> list[float]:
         """The microseconds of each of `calls` calls, measured in C++."""

@@ -12,6 +12,7 @@ from torch.jit._recursive import wrap_cpp_module
 from recfuse._arguments import Requests
 from recfuse._library import tools
 from recfuse._models import Model, Taken, keep_extra_files, take
+from recfuse._precision import Precision, precision_options, warn_of_precision
 
 Result = dict[str, Any]
 
@@ -27,10 +28,13 @@ def _rewrite(
     skip: Sequence[str],
     preserve: Sequence[str] = (),
     exact: bool = False,
+    precision: Precision = "float32",
+    tolerance: float | None = None,
 ) -> tuple[torch.jit.ScriptModule, Result]:
     names = {"passes": passes, "skip": skip, "preserve": preserve}
     lists = {key: [each] if isinstance(each, str) else list(each) for key, each in names.items()}
-    options = json.dumps({"stock_ops": stock_ops, "exact": exact, **lists})
+    rounding = precision_options(precision, tolerance)
+    options = json.dumps({"stock_ops": stock_ops, "exact": exact, **lists, **rounding})
     rewritten, report = tools.optimize(taken.model, taken.requests, options)
     module = (
         rewritten if isinstance(rewritten, torch.jit.ScriptModule) else wrap_cpp_module(rewritten)
@@ -47,6 +51,8 @@ def optimize(
     skip: Sequence[str] = (),
     preserve: Sequence[str] = (),
     exact: bool = False,
+    precision: Precision = "float32",
+    tolerance: float | None = None,
     check: bool = True,
     device: str = "cpu",
 ) -> torch.jit.ScriptModule:
@@ -56,9 +62,14 @@ def optimize(
     `check` they verify it on `device`, on copies of both; a difference raises MismatchError.
     `preserve` names attributes that the server will set, such as "head.temperature".
     Sums may round in another way than the original's, unless `exact`.
+    With a `precision` of "int8" or "bfloat16", layers multiply in that, as long as no result changes
+    by more than `tolerance` on the examples. By default, that is 15% of the result's spread.
     """
     taken = take(module, example_inputs)
-    rewritten, _ = _rewrite(taken, stock_ops, passes, skip, preserve, exact)
+    rewritten, report = _rewrite(
+        taken, stock_ops, passes, skip, preserve, exact, precision, tolerance
+    )
+    warn_of_precision(report)
     if check and taken.requests:
         verdict = _verify(taken, rewritten._c, device=str(device), exact=exact, for_optimize=True)
         if "skipped" in verdict:
@@ -79,9 +90,13 @@ def explain(
     skip: Sequence[str] = (),
     preserve: Sequence[str] = (),
     exact: bool = False,
+    precision: Precision = "float32",
+    tolerance: float | None = None,
 ) -> Result:
     """What optimize would do: node counts, the guard, and a remark for each (near) match."""
-    return _rewrite(take(module, example_inputs), stock_ops, passes, skip, preserve, exact)[1]
+    return _rewrite(
+        take(module, example_inputs), stock_ops, passes, skip, preserve, exact, precision, tolerance
+    )[1]
 
 
 def verify(

@@ -2,30 +2,11 @@
 #include "ops/rows/cpu/kernels/math_lanes.h"
 #include "ops/rows/cpu/kernels/sequence_jobs.h"
 
-// NOLINTBEGIN(portability-simd-intrinsics)
 namespace recfuse::rows::RECFUSE_SIMD {
 namespace {
 
 // A level of an item is stored with this added.
 constexpr int32_t kZeroLevel = 128;
-
-// For each lane, the sum of four products of an unsigned and a signed byte.
-RECFUSE_INLINE Bits multiplyBytes(Bits items, int32_t query) {
-#ifdef __AVX512F__
-  const __m512i pairs =
-      _mm512_maddubs_epi16(__builtin_bit_cast(__m512i, items), _mm512_set1_epi32(query));
-  return __builtin_bit_cast(Bits, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-#elif defined(__AVX2__)
-  const __m256i pairs =
-      _mm256_maddubs_epi16(__builtin_bit_cast(__m256i, items), _mm256_set1_epi32(query));
-  return __builtin_bit_cast(Bits, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-#else
-  Bits sums{};
-  for (int shift = 0; shift < 32; shift += 8)
-    sums += ((items >> shift) & 0xff) * static_cast<int8_t>(query >> shift);
-  return sums;
-#endif
-}
 
 }  // namespace
 
@@ -72,7 +53,7 @@ void boundDots(const QueryCode& shared, const char* codes, int64_t count, int64_
 #pragma GCC unroll 4
     for (int64_t quad = 0; quad < quads; ++quad, codes += kVectorBytes) {
       prefetchBytes<64>(codes, kBytesAhead);
-      sums += multiplyBytes(load<Bits>(codes), load<int32_t>(query.levels + quad * 4));
+      sums += multiplyBytes(load<Bits>(codes), Bits{} + load<int32_t>(query.levels + quad * 4));
     }
     prefetchBytes<int64_t{3} * kVectorBytes>(codes, kBytesAhead);
     const auto next = [&] {
@@ -86,4 +67,3 @@ void boundDots(const QueryCode& shared, const char* codes, int64_t count, int64_
 }
 
 }  // namespace recfuse::rows::RECFUSE_SIMD
-// NOLINTEND(portability-simd-intrinsics)

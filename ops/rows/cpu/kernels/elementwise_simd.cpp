@@ -124,6 +124,10 @@ void mapFloats(const RowJob& job, Operation operation) {
           job, [](F x, F mean, F scale, F shift) { return addProduct(x - mean, scale, shift); });
     case Operation::Relu: return unary([](F x) { return rectify(x); });
     case Operation::Abs: return unary([](F x) { return magnitude(x); });
+    case Operation::RoundToHalf:
+      return unary([](F x) { return roundTo<Number::F16, kFloatLanes>(x); });
+    case Operation::RoundToBfloat16:
+      return unary([](F x) { return roundTo<Number::BF16, kFloatLanes>(x); });
     case Operation::Sqrt: return unary([](F x) { return squareRoot(x); });
     case Operation::Exp: return unary([](F x) { return exponential(x); });
     case Operation::Expm1: return unary(RECFUSE_MATH(expm1));

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "ops/rows/cpu/kernels/row_jobs.h"
+#include "ops/rows/ir/element_types.h"
 
 namespace recfuse::rows {
 namespace {
@@ -42,6 +43,7 @@ bool allElements(const RowJob& job, const Visit& visit) {
 
 template <class From, class To>
 bool convertOne(From value, To& to) {
+  if constexpr (std::is_class_v<From>) return convertOne(static_cast<float>(value), to);
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
     constexpr auto kLimit = static_cast<From>(uint64_t{1} << (sizeof(To) * 8 - 1));
     if (!(std::abs(value) < kLimit)) return false;
@@ -68,17 +70,6 @@ bool convertEach(const RowJob& job, const int32_t* targets) {
         }
         return true;
       });
-}
-
-template <class Body>
-bool withElementType(Number type, const Body& body) {
-  switch (type) {
-    case Number::F32: return body(float{});
-    case Number::I64: return body(int64_t{});
-    case Number::I32: return body(int32_t{});
-    case Number::F64: return body(double{});
-    default: return body(uint8_t{});
-  }
 }
 
 template <int Last = 1, class Function>
@@ -116,8 +107,12 @@ void mapEach(const RowJob job, const Function& function) {
 
 bool convertElements(const RowJob& job, const int32_t* targets) {
   return withElementType(job.in[0].type, [&]<class From>(From) {
-    return withElementType(job.type,
-                           [&]<class To>(To) { return convertEach<From, To>(job, targets); });
+    return withElementType(job.type, [&]<class To>(To) {
+      // Halves are only read, and moved.
+      if constexpr (!std::is_class_v<To> || std::is_same_v<From, To>)
+        return convertEach<From, To>(job, targets);
+      return false;
+    });
   });
 }
 

@@ -15,6 +15,29 @@ RECFUSE_INLINE Floats magnitude(Floats x) {
   return __builtin_bit_cast(Floats, __builtin_bit_cast(Bits, x) & INT32_MAX);
 }
 
+// For each lane, the sum of four products of an unsigned and a signed byte. The first two saturate
+// together at 16 bits, and so do the last two.
+RECFUSE_INLINE Bits multiplyBytes(Bits unsignedBytes, Bits signedBytes) {
+#ifdef __AVX512F__
+  const __m512i pairs = _mm512_maddubs_epi16(__builtin_bit_cast(__m512i, unsignedBytes),
+                                             __builtin_bit_cast(__m512i, signedBytes));
+  return __builtin_bit_cast(Bits, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+#elif defined(__AVX2__)
+  const __m256i pairs = _mm256_maddubs_epi16(__builtin_bit_cast(__m256i, unsignedBytes),
+                                             __builtin_bit_cast(__m256i, signedBytes));
+  return __builtin_bit_cast(Bits, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+#else
+  const auto productAt = [&](int shift) {
+    return ((unsignedBytes >> shift) & 0xff) * ((((signedBytes >> shift) & 0xff) ^ 0x80) - 0x80);
+  };
+  const auto pairAt = [&](int shift) {
+    const Bits sum = productAt(shift) + productAt(shift + 8);
+    return sum > INT16_MAX ? INT16_MAX : sum < INT16_MIN ? INT16_MIN : sum;
+  };
+  return pairAt(0) + pairAt(16);
+#endif
+}
+
 // For a magnitude.
 RECFUSE_INLINE Floats withSignOf(Floats x, Floats size) {
   return __builtin_bit_cast(

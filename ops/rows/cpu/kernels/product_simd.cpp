@@ -1,30 +1,11 @@
 // Matrix products. A tile of the result stays in registers while a chunk of the depth goes by.
 //
 // Each sum has one order, whichever tile its row falls in, so the threads do not change its bits.
-#include "ops/rows/cpu/kernels/row_lanes.h"
+#include "ops/rows/cpu/kernels/product_tiles.h"
 #include "ops/rows/cpu/kernels/sequence_jobs.h"
 
 namespace recfuse::rows::RECFUSE_SIMD {
 namespace {
-
-constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 2;
-// A chunk of a panel fits the first cache. Summing it from zero also rounds less than one long sum.
-constexpr int64_t kChunk = 128;
-constexpr int64_t kBlockRows = 192;
-
-// The rows that take part, wherever they lie.
-struct RowBlock {
-  const float* in[kBlockRows];
-  float* out[kBlockRows];
-  const float* addends[2][kBlockRows];
-  int64_t rows = 0;
-  int addendCount = 0;
-  int64_t inStride = 1;  // along the depth
-  // If not 0, the rows are what comes from memory, and those this many floats on are needed next.
-  int64_t ahead = 0;
-};
-
-RECFUSE_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // With small matrices, finding the rows one by one takes as long as the product.
 RECFUSE_INLINE void pointInto(const float** to, const float* row, const int32_t* offsets,
@@ -45,61 +26,6 @@ RECFUSE_INLINE void pointAlong(float** to, float* first, int64_t stride, int64_t
   for (int64_t i = 0; i < count; ++i) to[i] = first + i * stride;
 }
 
-struct Chunk {
-  const float* weights;  // its first row
-  int64_t stride;
-  int64_t start;  // in the depth
-  int64_t depth;
-  int64_t column;
-  int64_t lastLanes;      // of its last vector
-  const Weights* ending;  // for the last chunk of a packed product
-};
-
-template <int Rows, int Vectors>
-RECFUSE_INLINE void storeTile(Floats (&sums)[Rows][Vectors], const RowBlock& block, int64_t first,
-                              const Chunk& chunk) {
-  const int64_t column = chunk.column;
-  const int64_t lastLanes = chunk.lastLanes;
-  const auto forEach = [&](const auto& visit) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) visit(sums[r][v], first + r, v);
-    }
-  };
-  const auto read = [&](const float* row, int v) {
-    const float* from = row + column + v * kLanes;
-    return v + 1 < Vectors ? load<Floats>(from) : loadFirst(from, lastLanes);
-  };
-  if (chunk.start > 0)
-    forEach([&](Floats& sum, int64_t row, int v) { sum += read(block.out[row], v); });
-  if (const Weights* ending = chunk.ending) {
-    for (int i = 0; i < block.addendCount; ++i)
-      forEach([&](Floats& sum, int64_t row, int v) { sum += read(block.addends[i][row], v); });
-    if (const float* mean = ending->statistics) {
-      const float* scale = mean + ending->width;
-      const float* shift = scale + ending->width;
-      forEach([&](Floats& sum, int64_t, int v) {
-        sum = addProduct(sum - read(mean, v), read(scale, v), read(shift, v));
-      });
-    }
-    if (ending->relu) forEach([&](Floats& sum, int64_t, int) { sum = rectify(sum); });
-  }
-  float* out[Rows];
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) out[r] = block.out[first + r] + column;
-  forEach([&](Floats& sum, int64_t row, int v) {
-    float* to = out[row - first] + v * kLanes;
-    v + 1 < Vectors ? store(to, sum) : storeFirst(to, sum, lastLanes);
-  });
-}
-
-// What a tile fetches meanwhile: a little further at each step of the depth.
-struct Ahead {
-  uintptr_t address;
-  uintptr_t step;
-};
-
 template <int Rows, int Vectors>
 __attribute__((noinline)) void multiplyTile(const RowBlock& block, int64_t first,
                                             const Chunk& chunk, Ahead ahead) {
@@ -116,9 +42,7 @@ __attribute__((noinline)) void multiplyTile(const RowBlock& block, int64_t first
     Floats columns[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) columns[v] = load<Floats>(weights + v * kLanes);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
-    ahead.address += ahead.step;
+    fetchAndStep(ahead);
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
       const Floats value = all(in[r][k]);
@@ -131,11 +55,9 @@ __attribute__((noinline)) void multiplyTile(const RowBlock& block, int64_t first
   storeTile<Rows, Vectors>(sums, block, first, chunk);
 }
 
-// One row has too few sums to hide their latency, so four take turns. Each has its own part of the
-// chunk, since memory delivers four streams faster than one.
+// Each turn has its own part of the chunk, since memory delivers four streams faster than one.
 template <int Vectors>
 __attribute__((noinline)) void multiplyAlone(const RowBlock& block, const Chunk& chunk) {
-  constexpr int kTurns = 4;
   Floats parts[kTurns][Vectors] = {};
   const float* in = block.in[0] + chunk.start;
   const auto add = [&](int turn, int64_t k) __attribute__((always_inline)) {
@@ -150,19 +72,12 @@ __attribute__((noinline)) void multiplyAlone(const RowBlock& block, const Chunk&
 #pragma GCC unroll 4
     for (int turn = 0; turn < kTurns; ++turn) add(turn, turn * share + k);
   }
-  for (int64_t k = share * kTurns; k < chunk.depth; ++k) add(0, k);
-  Floats sums[1][Vectors];
-#pragma GCC unroll 4
-  for (int v = 0; v < Vectors; ++v)
-    sums[0][v] = (parts[0][v] + parts[1][v]) + (parts[2][v] + parts[3][v]);
-  storeTile<1, Vectors>(sums, block, 0, chunk);
+  for (int64_t k = share * kTurns; k < chunk.depth; ++k) add(kTurns - 1, k);
+  storeTurns(parts, block, chunk);
 }
 
-template <int Vectors = kPanelVectors>
-void multiplyChunk(const RowBlock& block, const Chunk& chunk, int64_t vectors, bool alone) {
-  if constexpr (Vectors > 1) {
-    if (vectors < Vectors) return multiplyChunk<Vectors - 1>(block, chunk, vectors, alone);
-  }
+template <int Vectors>
+void multiplyChunk(const RowBlock& block, const Chunk& chunk, bool alone) {
   if (alone) return multiplyAlone<Vectors>(block, chunk);
   constexpr int kRows = Vectors == kPanelVectors ? 6 : 8;
   // Between them, the tiles fetch the next chunk, which lies right behind this one.
@@ -194,12 +109,9 @@ void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone
   panel.lastLanes = width - (vectors - 1) * kLanes;
   while (panel.depth > 0) {
     Chunk chunk = panel;
-    // A short rest is not worth a chunk.
-    if (panel.depth >= kChunk + kChunk / 4) {
-      chunk.depth = kChunk;
-      chunk.ending = nullptr;
-    }
-    multiplyChunk(block, chunk, vectors, alone);
+    chunk.depth = chunkOf(panel.depth);
+    if (chunk.depth < panel.depth) chunk.ending = nullptr;
+    withVectors(vectors, [&]<int Vectors> { multiplyChunk<Vectors>(block, chunk, alone); });
     panel.weights += chunk.depth * panel.stride;
     panel.start += chunk.depth;
     panel.depth -= chunk.depth;
@@ -241,8 +153,10 @@ void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weig
     for (; row < block.rows; ++row) multiplyNarrow<1>(block, row, job, weights);
     return;
   }
+  if (weights.rounded != nullptr) return multiplyRounded(block, weights);
+  if (isSparse(block, weights)) return multiplySparse(block, weights, true);
   const PanelShape shape = panelShape();
-  const int64_t padded = (job.width + kLanes - 1) / kLanes * kLanes;
+  const int64_t padded = shape.padded(job.width);
   for (int64_t k = 0; k < weights.depth; k += kDepthBlock) {
     const bool isLast = k + kDepthBlock >= weights.depth;
     const int64_t depth = isLast ? weights.depth - k : kDepthBlock;
@@ -260,7 +174,7 @@ void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weig
 
 }  // namespace
 
-PanelShape panelShape() { return {kLanes, kPanelVectors}; }
+PanelShape panelShape() { return Panel::kShape; }
 
 void multiplyPacked(const RowJob& shared, const Weights& weights) {
   const RowJob job = shared;  // a copy that the stores cannot alias

@@ -34,47 +34,6 @@ struct TableRows {
   Number type;
 };
 
-// Panels hold whole vectors. Fewer columns than this are not packed in panels, but one by one.
-inline constexpr int64_t kNarrowProduct = 8;
-
-// The panels of this much of the depth lie together, so that the rows which they all read stay in
-// the cache.
-inline constexpr int64_t kDepthBlock = 512;
-
-struct PanelShape {
-  int64_t lanes;
-  int64_t vectors;
-
-  // The columns are shared out evenly, so that no panel is much narrower than the others.
-  int64_t countFor(int64_t width) const {
-    return (width + lanes * vectors - 1) / (lanes * vectors);
-  }
-  int64_t startOf(int64_t panel, int64_t width) const {
-    return (width + lanes - 1) / lanes * panel / countFor(width) * lanes;
-  }
-};
-
-// A multiple of the rows in each tile of a product.
-inline constexpr int64_t kWholeTiles = 24;
-
-struct Weights {
-  const float* packed;
-  int64_t depth;
-  // Of the input, along the depth. It is 1 for a narrow product, and for one that is `alone`.
-  int64_t inStride;
-  int64_t firstPanel;
-  int64_t endPanel;
-  // Null, or the means, scales and shifts of a batch norm, `width` of each.
-  const float* statistics;
-  int64_t width;
-  int addends;
-  bool relu;
-  bool isMasked;
-  bool neededIf;
-  // Whether the request has no other row for this step, whose sum could then round otherwise.
-  bool alone;
-};
-
 // Row r has the runs from first[r] to first[r + 1]. The first of them counts counts[2 * r] times,
 // and the last counts[2 * r + 1] times.
 struct RunCounts {
@@ -106,16 +65,6 @@ RECFUSE_SIMD_FUNCTION(copyTableRows,
                       void(const RowJob* jobs, int64_t jobCount, const char* const* rows));
 // That many more addresses follow the last, to be prefetched.
 inline constexpr int64_t kRowsAhead = 32;
-
-RECFUSE_SIMD_FUNCTION(panelShape, PanelShape());
-// in[0] times the weights, plus the addends after it. If a mask follows those, rows where it is not
-// `neededIf` become zeros.
-RECFUSE_SIMD_FUNCTION(multiplyPacked, void(const RowJob& job, const Weights& weights));
-// Within each row, `matrices` products. The rows of in[1] are `stride` apart, and are read up to a
-// multiple of kPaddedColumns.
-inline constexpr int64_t kPaddedColumns = 16;
-RECFUSE_SIMD_FUNCTION(multiplyWithinRows,
-                      void(const RowJob& job, int64_t matrices, int64_t depth, int64_t stride));
 
 // Each group becomes one with a mean of 0 and a variance of 1.
 RECFUSE_SIMD_FUNCTION(normalizeGroups, void(const RowJob& job, float epsilon));

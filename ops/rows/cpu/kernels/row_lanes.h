@@ -95,17 +95,17 @@ RECFUSE_INLINE Floats addProduct(Floats a, Floats b, Floats sum) {
 // It keeps a NaN.
 RECFUSE_INLINE Floats rectify(Floats x) { return x < 0 ? Floats{} : x; }
 
-template <int N = kFloatLanes, class Combine>
-RECFUSE_INLINE float acrossLanes(Vector<float, N> values, const Combine& combine) {
-  if constexpr (N == 16) {
-    return acrossLanes<8>(
+template <class V, class Combine>
+RECFUSE_INLINE auto acrossLanes(V values, const Combine& combine) {
+  if constexpr (sizeof(V) == 64) {
+    return acrossLanes(
         combine(__builtin_shufflevector(values, values, 0, 1, 2, 3, 4, 5, 6, 7),
                 __builtin_shufflevector(values, values, 8, 9, 10, 11, 12, 13, 14, 15)),
         combine);
-  } else if constexpr (N == 8) {
-    return acrossLanes<4>(combine(__builtin_shufflevector(values, values, 0, 1, 2, 3),
-                                  __builtin_shufflevector(values, values, 4, 5, 6, 7)),
-                          combine);
+  } else if constexpr (sizeof(V) == 32) {
+    return acrossLanes(combine(__builtin_shufflevector(values, values, 0, 1, 2, 3),
+                               __builtin_shufflevector(values, values, 4, 5, 6, 7)),
+                       combine);
   } else {
     values = combine(values, __builtin_shufflevector(values, values, 2, 3, 0, 1));
     return combine(values, __builtin_shufflevector(values, values, 1, 0, 3, 2))[0];

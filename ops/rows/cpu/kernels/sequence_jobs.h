@@ -1,7 +1,7 @@
 // What the kernels of attention, recurrence and scoring take. Strides are in floats.
 #pragma once
 
-#include "ops/rows/cpu/kernels/row_jobs.h"
+#include "ops/rows/cpu/kernels/product_jobs.h"
 
 namespace recfuse::rows {
 

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "ops/rows/cpu/kernels/row_jobs.h"
+#include "ops/rows/cpu/kernels/product_jobs.h"
 #include "ops/rows/cpu/schedule/draft.h"
 
 namespace recfuse::rows {
@@ -177,8 +177,8 @@ Layout Draft::multiply(step::Multiply action, std::vector<Layout> operands, cons
   // The kernel reads a transposed input where it lies, if that stays within the first cache.
   constexpr int64_t kLongestStride = 64;
   const Layout::Dimension& depth = operands[0][last];
-  if (result.countOf(outer) > 1 && result[last].size >= kNarrowProduct && !depth.places &&
-      depth.stride > 1 && depth.stride <= kLongestStride)
+  if (action.rounded == kNone && result.countOf(outer) > 1 && result[last].size >= kNarrowProduct &&
+      !depth.places && depth.stride > 1 && depth.stride <= kLongestStride)
     action.inStride = depth.stride;
   DraftStep step{{action, result.domain(), result.countOf(outer), result[last].size}};
   for (Layout& operand : operands) {

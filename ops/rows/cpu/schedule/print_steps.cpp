@@ -49,10 +49,14 @@ std::string describe(const Schedule& schedule, const Action& action) {
             return fmt::format("pool {} from s{}", nameOf(own.pooling), own.table.source);
           },
           [&](const step::Multiply& own) {
-            return fmt::format("multiply by {} of depth {}{}{}{}",
-                               nameOf(std::get<WeightMatrix>(schedule.packs[own.pack])), own.depth,
-                               own.normalization != kNone ? ", batch_norm" : "",
-                               own.relu ? ", relu" : "", own.neededIf ? ", masked" : "");
+            return fmt::format(
+                "multiply by {} of depth {}{}{}{}{}",
+                nameOf(std::get<WeightMatrix>(schedule.packs[own.pack])), own.depth,
+                own.rounded != kNone
+                    ? suffixFor(std::get<RoundedMatrix>(schedule.packs[own.rounded]).precision)
+                    : "",
+                own.normalization != kNone ? ", batch_norm" : "", own.relu ? ", relu" : "",
+                own.neededIf ? ", masked" : "");
           },
           [](const step::MultiplyWithin& own) {
             return fmt::format("multiply {} matrices of depth {}", own.matrices, own.depth);

@@ -209,7 +209,9 @@ class StepSelector {
     const int pack = addPack(own.matrix);
     return draft_.multiply(
         {pack, input().dimensions.back().size,
-         own.normalization ? addPack(*own.normalization) : kNone, own.relu, own.neededIf},
+         own.normalization ? addPack(*own.normalization) : kNone, own.relu, own.neededIf,
+         own.precision != Precision::Float32 ? addPack(RoundedMatrix{own.matrix, own.precision})
+                                             : kNone},
         inputs(), shape());
   }
 

@@ -88,6 +88,7 @@ struct Multiply {
   int normalization = kNone;  // its pack
   bool relu = false;
   std::optional<bool> neededIf;
+  int rounded = kNone;   // its pack
   int64_t inStride = 1;  // along the depth
 };
 struct MultiplyWithin {
@@ -168,8 +169,12 @@ struct Step {
   }
 };
 
+struct RoundedMatrix {
+  WeightMatrix matrix;
+  Precision precision;
+};
 // What is computed ahead from weights. Statistics become means, scales and shifts, end to end.
-using Pack = std::variant<WeightMatrix, Statistics>;
+using Pack = std::variant<WeightMatrix, Statistics, RoundedMatrix>;
 
 // A change of the IR's history, and where to read it.
 struct Boundary {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "passes/optimize.h"
-#include "tools/inspect/interception.h"
+#include "runtime/compare/interception.h"
+#include "runtime/compare/tolerance.h"
 
 namespace recfuse {
 
@@ -26,7 +27,7 @@ struct RunOptions {
   std::function<OpHandler(size_t request)> handlerFor;
 };
 
-class Runner {
+class RECFUSE_API Runner {
  public:
   Runner(ModelMaker make, RequestMaker requests, c10::Device device);
   ~Runner();
@@ -38,6 +39,7 @@ class Runner {
   // These are known after a run.
   bool isRewritten() const { return isRewritten_; }
   bool isExact() const { return isExact_; }
+  const std::optional<Tolerance>& tolerance() const { return tolerance_; }
 
  private:
   class Forward;
@@ -58,6 +60,7 @@ class Runner {
   bool hasRun_ = false;
   bool isRewritten_ = false;
   bool isExact_ = false;
+  std::optional<Tolerance> tolerance_;
 };
 
 }  // namespace recfuse

@@ -1,5 +1,5 @@
 // Each method becomes: if the request and the weights fit, a fast path; else the general one.
-#include "passes/optimize.h"
+#include "passes/rewrite_module.h"
 
 #include <algorithm>
 
@@ -106,9 +106,11 @@ Node* findCallOnCpu(Graph& graph) {
 
 class ModuleRewriter {
  public:
-  ModuleRewriter(const jit::Module& module, const OptimizeOptions& options)
+  ModuleRewriter(const jit::Module& module, const OptimizeOptions& options,
+                 const Rounding& rounding)
       : original_(module),
         options_(options),
+        rounding_(rounding),
         pipeline_(options),
         state_(inEvalMode(module)),
         holder_(module) {}
@@ -167,8 +169,8 @@ class ModuleRewriter {
     const auto make = [&](DeviceRule device, const char* what) {
       step(fmt::format("{}: {}", name, what));
       return pipeline_.run(*source.graph,
-                           name == "forward" ? options_.samples : std::vector<Request>{}, device,
-                           shared);
+                           name == "forward" ? options_.samples : std::vector<Request>{},
+                           name == "forward" ? rounding_ : Rounding{}, device, shared);
     };
     std::vector<Version> versions{make(DeviceRule::Cpu, "the fast path")};
     const auto guard = versions[0].guard;
@@ -214,6 +216,7 @@ class ModuleRewriter {
       report.after = countNodes(methods.back().graph->block());
       report.fastPath = countNodes(fast.graph->block());
       report.programs = fast.programs;
+      report.layers = fast.layers;
       if (fast.guard) report.guard = describeGuard(*fast.guard, source.schema);
       report.remarks.push_back({"specialize", true,
                                 fmt::format("{} nodes became {}{}", totalOf(report.before),
@@ -237,6 +240,7 @@ class ModuleRewriter {
 
   const jit::Module& original_;
   const OptimizeOptions& options_;
+  const Rounding& rounding_;
   Pipeline pipeline_;
   ModuleState state_;
   WeightsHolder holder_;
@@ -246,9 +250,10 @@ class ModuleRewriter {
 
 }  // namespace
 
-Optimized optimize(const jit::Module& module, const OptimizeOptions& options) {
+Optimized rewriteModule(const jit::Module& module, const OptimizeOptions& options,
+                        const Rounding& rounding) {
   const PlainModes modes;
-  return ModuleRewriter(module, options).run();
+  return ModuleRewriter(module, options, rounding).run();
 }
 
 bool isRewritten(const jit::Module& module) { return module.hasattr(ConstantPool::kAttribute); }

@@ -1,4 +1,4 @@
-#include "tools/inspect/outcomes.h"
+#include "runtime/compare/outcomes.h"
 
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
@@ -131,6 +131,7 @@ std::vector<Outcome> Runner::run(const RunOptions& options) {
     loaded = {made, requests_(made)};
     isRewritten_ = recfuse::isRewritten(made);
     isExact_ = recfuse::isExact(made);
+    tolerance_ = toleranceOf(made);
   }
   const PlainModes modes;
   size_t room = kMaxKeptBytes;

@@ -5,13 +5,15 @@
 
 #include <functional>
 
+#include "ops/export.h"
+
 namespace recfuse {
 
 // It gets just the op's arguments, and leaves its results. Its own calls are not intercepted, nor
 // are those that the op makes.
 using OpHandler = std::function<void(const c10::OperatorHandle& op, torch::jit::Stack& stack)>;
 
-class Interception {
+class RECFUSE_API Interception {
  public:
   explicit Interception(OpHandler handler);
   Interception(const Interception&) = delete;
@@ -24,10 +26,10 @@ class Interception {
   c10::impl::IncludeDispatchKeyGuard key_;
 };
 
-bool hasTrait(const c10::OperatorHandle& op, uint32_t anyOf);
+RECFUSE_API bool hasTrait(const c10::OperatorHandle& op, uint32_t anyOf);
 
 // The argument that the op's schema calls `name`, or None.
-c10::IValue argument(const c10::OperatorHandle& op, const torch::jit::Stack& arguments,
-                     std::string_view name);
+RECFUSE_API c10::IValue argument(const c10::OperatorHandle& op, const torch::jit::Stack& arguments,
+                                 std::string_view name);
 
 }  // namespace recfuse

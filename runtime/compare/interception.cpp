@@ -1,4 +1,4 @@
-#include "tools/inspect/interception.h"
+#include "runtime/compare/interception.h"
 
 #include <torch/library.h>
 

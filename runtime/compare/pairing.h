@@ -1,7 +1,7 @@
 // Walks the outcomes of two runs side by side.
 #pragma once
 
-#include "tools/inspect/outcomes.h"
+#include "runtime/compare/outcomes.h"
 
 namespace recfuse {
 
@@ -23,12 +23,12 @@ struct Pairing {
 };
 
 // Pairs results, and requests as they are afterwards, as far as both runs went.
-Pairing pairUp(const std::vector<Outcome>& firsts, const std::vector<Outcome>& seconds);
+RECFUSE_API Pairing pairUp(const std::vector<Outcome>& firsts, const std::vector<Outcome>& seconds);
 
 // A tensor or number of a pair, as a vector on the CPU.
-at::Tensor elementsOf(const c10::IValue& value);
+RECFUSE_API at::Tensor elementsOf(const c10::IValue& value);
 
 // NaN equals NaN.
-at::Tensor whereEqual(const at::Tensor& a, const at::Tensor& b);
+RECFUSE_API at::Tensor whereEqual(const at::Tensor& a, const at::Tensor& b);
 
 }  // namespace recfuse

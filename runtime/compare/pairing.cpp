@@ -1,4 +1,4 @@
-#include "tools/inspect/pairing.h"
+#include "runtime/compare/pairing.h"
 
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/ranges.h>

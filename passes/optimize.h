@@ -30,7 +30,7 @@ struct OptimizeOptions {
   bool exact = false;
   // Of the layers that gain by it, and keep to the tolerance. See docs/precision.md.
   Precision precision = Precision::Float32;
-  // The most that a result may change on the samples. By default, a tenth of that result's spread.
+  // The most that a result may change on the samples. By default, 15% of that result's spread.
   std::optional<double> tolerance;
 };
 

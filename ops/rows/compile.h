@@ -11,7 +11,7 @@ namespace recfuse::rows {
 inline bool gainsByRounding(const Program& program, const Value& product) {
   const int64_t depth = program[product.inputs[0]].axes.back().width;
   const int64_t width = product.axes.back().width;
-  return std::min(depth, width) >= 32 && depth * width >= 3072 && depth <= 65536;
+  return std::min(depth, width) >= 32 && depth * width >= 2048 && depth <= 65536;
 }
 
 inline void setPrecisions(Program& program, const RowsPlan& plan) {

@@ -118,7 +118,7 @@ def open_vino(case: Case) -> Way:
 
     def enter(arguments: Arguments) -> Entry:
         tensors = dict(zip(names, tensors_of(*arguments), strict=True))
-        arrays = [tensors[each.any_name].numpy() for each in model.inputs]
+        arrays = [tensors[min(each.names & tensors.keys())].numpy() for each in model.inputs]
         call = partial(request.infer, arrays, share_inputs=True, share_outputs=True)
         return Entry(
             lambda: one_or_all(list(map(torch.tensor, call().to_tuple()))), from_python(call)

@@ -60,10 +60,7 @@ def worker(checkout: Path, native: Path) -> Iterator[Worker]:
 
 def compare(name: str, workers: dict[str, Worker], seconds: float) -> dict[int, float]:
     """This build's time over the other's, for each batch."""
-    if name in TRAINED:
-        chosen = train(name).workload
-    else:
-        chosen = build(name, PUBLIC).workload if name in PUBLIC else OWN[name]
+    chosen = OWN.get(name) or (train(name) if name in TRAINED else build(name, PUBLIC)).workload
     ratios = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

@@ -8,7 +8,7 @@
 namespace recfuse::rows::RECFUSE_SIMD {
 namespace {
 
-constexpr int kListsInStep = kPanelVectors == 4 ? 2 : 4;
+constexpr int kListsInStep = 2;
 constexpr int64_t kMostLists = 48;
 constexpr int64_t kListRoom = kLongestChunk + 9;
 
@@ -16,6 +16,7 @@ constexpr int64_t kListRoom = kLongestChunk + 9;
 struct List {
   float values[kListRoom];
   uint8_t places[kListRoom];
+  int64_t length;
 };
 
 #ifdef __AVX2__
@@ -32,8 +33,8 @@ struct LaneLists {
 constexpr LaneLists kLaneLists;
 #endif
 
-// Returns the length of the list. A NaN is no zero.
-RECFUSE_INLINE int64_t listTerms(const float* row, int64_t from, int64_t end, List& list) {
+// A NaN is no zero.
+RECFUSE_INLINE void listTerms(const float* row, int64_t from, int64_t end, List& list) {
   int64_t count = 0;
 #ifdef __AVX2__
   for (; from + 8 <= end; from += 8) {
@@ -51,111 +52,136 @@ RECFUSE_INLINE int64_t listTerms(const float* row, int64_t from, int64_t end, Li
     list.places[count] = static_cast<uint8_t>(from);
     count += row[from] != 0 ? 1 : 0;
   }
-  return count;
+  list.length = count;
 }
 
-// Fills `count` lists through make(i, list), and returns the length that they then all have.
-template <class Make>
-RECFUSE_INLINE int64_t listInStep(List* lists, int64_t count, const Make& make) {
-  int64_t lengths[kTurns];
-  int64_t longest = 0;
+// Lists that go by in step, and so must have one length.
+struct Group {
+  List* lists[kTurns];
+  int64_t length;
+};
+
+RECFUSE_INLINE void padLists(Group& group, int64_t count) {
+  group.length = 0;
+  for (int64_t i = 0; i < count; ++i)
+    group.length = group.lists[i]->length > group.length ? group.lists[i]->length : group.length;
   for (int64_t i = 0; i < count; ++i) {
-    lengths[i] = make(i, lists[i]);
-    longest = lengths[i] > longest ? lengths[i] : longest;
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    for (int64_t at = lengths[i]; at < longest; at += 8) {
-      store(lists[i].values + at, Vector<float, 8>{});
-      store(lists[i].places + at, uint64_t{0});
+    for (int64_t at = group.lists[i]->length; at < group.length; at += 8) {
+      store(group.lists[i]->values + at, Vector<float, 8>{});
+      store(group.lists[i]->places + at, uint64_t{0});
     }
   }
-  return longest;
 }
 
-template <int Lists, int Vectors>
-RECFUSE_INLINE void addLists(Floats (&sums)[Lists][Vectors], const List* lists, int64_t length,
-                             const float* weights) {
+// The weights of a panel lie `apart` floats after those of the one before it.
+template <int Panels, int Lists, int Vectors>
+RECFUSE_INLINE void addLists(Floats (&sums)[Panels][Lists][Vectors], List* const* lists,
+                             int64_t length, const float* weights, int64_t apart) {
   for (int64_t at = 0; at < length; ++at) {
 #pragma GCC unroll 4
     for (int i = 0; i < Lists; ++i) {
-      const Floats value = all(lists[i].values[at]);
-      const float* own = weights + lists[i].places[at] * (Vectors * kLanes);
-      asm("" : "+r"(own));  // an indexed operand would cost each multiplication another slot
+      const Floats value = all(lists[i]->values[at]);
+#pragma GCC unroll 2
+      for (int p = 0; p < Panels; ++p) {
+        const float* own = weights + p * apart + lists[i]->places[at] * (Vectors * kLanes);
+        asm("" : "+r"(own));  // an indexed operand would cost each multiplication another slot
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v)
-        sums[i][v] = addProduct(value, load<Floats>(own + v * kLanes), sums[i][v]);
+        for (int v = 0; v < Vectors; ++v)
+          sums[p][i][v] = addProduct(value, load<Floats>(own + v * kLanes), sums[p][i][v]);
+      }
     }
   }
 }
 
-template <int Rows, int Vectors>
+template <int Panels, int Rows, int Vectors>
 __attribute__((noinline)) void multiplyLists(const RowBlock& block, int64_t first,
-                                             const Chunk& chunk, const List* lists,
+                                             const Chunk* chunks, List* const* lists,
                                              int64_t length) {
-  Floats sums[Rows][Vectors] = {};
-  addLists(sums, lists, length, chunk.weights);
-  storeTile(sums, block, first, chunk);
+  Floats sums[Panels][Rows][Vectors] = {};
+  addLists(sums, lists, length, chunks[0].weights, chunks[Panels - 1].weights - chunks[0].weights);
+#pragma GCC unroll 2
+  for (int p = 0; p < Panels; ++p) storeTile(sums[p], block, first, chunks[p]);
 }
 
 template <int Vectors>
 __attribute__((noinline)) void multiplyTurns(const RowBlock& block, const Chunk& chunk,
-                                             const List* lists, int64_t length) {
-  Floats parts[kTurns][Vectors] = {};
-  addLists(parts, lists, length, chunk.weights);
-  storeTurns(parts, block, chunk);
+                                             const Group& group) {
+  Floats parts[1][kTurns][Vectors] = {};
+  addLists(parts, group.lists, group.length, chunk.weights, 0);
+  storeTurns(parts[0], block, chunk);
 }
 
 // The lists of some rows for one chunk, which then meet each panel.
 class Terms {
  public:
   Terms(const RowBlock& block, int64_t first, int64_t start, int64_t depth, bool alone)
-      : block_(block), first_(first), rows_(least(block.rows - first, kMostLists)), alone_(alone) {
+      : alone_(alone) {
+    sorted_.rows = least(block.rows - first, kMostLists);
+    sorted_.addendCount = block.addendCount;
     if (alone) {
       const int64_t share = depth / kTurns;
-      lengths_[0] = listInStep(lists_, kTurns, [&](int64_t turn, List& list) {
-        return listTerms(block.in[0] + start, turn * share,
-                         turn + 1 < kTurns ? (turn + 1) * share : depth, list);
-      });
-      isEmpty_ = lengths_[0] == 0;
+      for (int64_t turn = 0; turn < kTurns; ++turn) {
+        listTerms(block.in[0] + start, turn * share, turn + 1 < kTurns ? (turn + 1) * share : depth,
+                  lists_[turn]);
+        groups_[0].lists[turn] = lists_ + turn;
+      }
+      padLists(groups_[0], kTurns);
+      takeRow(block, 0, 0);
+      isEmpty_ = groups_[0].length == 0;
       return;
     }
-    for (int64_t row = 0; row < rows_; row += kListsInStep) {
-      const int64_t length =
-          listInStep(lists_ + row, least(rows_ - row, kListsInStep), [&](int64_t i, List& list) {
-            return listTerms(block.in[first + row + i] + start, 0, depth, list);
-          });
-      lengths_[row / kListsInStep] = length;
-      isEmpty_ = isEmpty_ && length == 0;
+    // Rows differ much in how many zeros they have, so those with about as many go together.
+    constexpr int64_t kBucket = 4;
+    uint8_t before[kLongestChunk / kBucket + 2] = {};
+    for (int64_t row = 0; row < sorted_.rows; ++row) {
+      listTerms(block.in[first + row] + start, 0, depth, lists_[row]);
+      ++before[lists_[row].length / kBucket + 1];
+      isEmpty_ = isEmpty_ && lists_[row].length == 0;
     }
+    for (size_t i = 1; i < sizeof(before); ++i) before[i] += before[i - 1];
+    for (int64_t row = 0; row < sorted_.rows; ++row) {
+      const int64_t place = before[lists_[row].length / kBucket]++;
+      groups_[place / kListsInStep].lists[place % kListsInStep] = lists_ + row;
+      takeRow(block, first + row, place);
+    }
+    for (int64_t row = 0; row < sorted_.rows; row += kListsInStep)
+      padLists(groups_[row / kListsInStep], least(sorted_.rows - row, kListsInStep));
   }
 
   bool isEmpty() const { return isEmpty_; }
 
-  // Meanwhile it fetches as many weights from `next` on.
-  template <int Vectors>
-  void multiply(const Chunk& chunk, const float* next) const {
-    if (alone_) return multiplyTurns<Vectors>(block_, chunk, lists_, lengths_[0]);
+  // Meanwhile it fetches the chunks that lie `ahead` floats further on.
+  template <int Panels, int Vectors>
+  void multiply(const Chunk* chunks, int64_t ahead) const {
+    for (int p = 0; alone_ && p < Panels; ++p)
+      multiplyTurns<Vectors>(sorted_, chunks[p], groups_[0]);
+    if (alone_) return;
     const int64_t lines =
-        (chunk.depth * Vectors * kVectorBytes / 64) * kListsInStep / kMostLists + 1;
-    Ahead ahead{reinterpret_cast<uintptr_t>(next), 64};
+        (chunks[0].depth * Vectors * kVectorBytes / 64) * kListsInStep / kMostLists + 1;
+    Ahead next[Panels];
+    for (int p = 0; p < Panels; ++p)
+      next[p] = {reinterpret_cast<uintptr_t>(chunks[p].weights) + ahead * 4, 64};
+    const Group* group = groups_;
     int64_t row = 0;
-    for (; row + kListsInStep <= rows_; row += kListsInStep) {
-      for (int64_t line = 0; line < lines; ++line) fetchAndStep(ahead);
-      multiplyLists<kListsInStep, Vectors>(block_, first_ + row, chunk, lists_ + row,
-                                           lengths_[row / kListsInStep]);
+    for (; row + kListsInStep <= sorted_.rows; row += kListsInStep, ++group) {
+      for (int64_t line = 0; line < lines * Panels; ++line) fetchAndStep(next[line % Panels]);
+      multiplyLists<Panels, kListsInStep, Vectors>(sorted_, row, chunks, group->lists,
+                                                   group->length);
     }
-    for (; row < rows_; ++row)
-      multiplyLists<1, Vectors>(block_, first_ + row, chunk, lists_ + row,
-                                lengths_[row / kListsInStep]);
+    for (int64_t i = 0; row + i < sorted_.rows; ++i)
+      multiplyLists<Panels, 1, Vectors>(sorted_, row + i, chunks, group->lists + i, group->length);
   }
 
  private:
-  const RowBlock& block_;
-  int64_t first_;
-  int64_t rows_;
+  void takeRow(const RowBlock& block, int64_t row, int64_t place) {
+    sorted_.out[place] = block.out[row];
+    for (int i = 0; i < block.addendCount; ++i) sorted_.addends[i][place] = block.addends[i][row];
+  }
+
   bool alone_;
   bool isEmpty_ = true;
-  int64_t lengths_[kMostLists / kListsInStep];
+  RowBlock sorted_;
+  Group groups_[kMostLists / kListsInStep];
   List lists_[kMostLists];
 };
 
@@ -163,16 +189,19 @@ class Terms {
 
 bool isSparse(const RowBlock& block, const Weights& weights) {
   constexpr int64_t kFewestColumns = 64;
-  constexpr int64_t kSampledRows = 4;
-  // Listing the terms costs the same at any width.
-  const int64_t mostPercent = block.rows == 1 ? 40 : weights.width < 256 ? 28 : 36;
+  constexpr int64_t kSampledRows = 8;
+  // Listing the terms costs the same at any width. A few rows wait for weights that they would
+  // otherwise stream, but one row reads only those that it needs.
+  const int64_t mostPercent = block.rows > 1 && block.rows < 12 ? 25
+                              : weights.width < 256             ? 34
+                                                                : 44;
   if (weights.width < kFewestColumns || weights.depth < kFewestColumns || block.inStride != 1)
     return false;
   const int64_t depth = weights.depth / kLanes * kLanes;
-  const int64_t rows = least(block.rows, kSampledRows);
+  const int64_t rows = least((block.rows + 3) / 4, kSampledRows);
   Vector<int32_t, kFloatLanes> counts{};
   for (int64_t i = 0; i < rows; ++i) {
-    const float* row = block.in[block.rows * i / kSampledRows];
+    const float* row = block.in[block.rows * i / rows];
     for (int64_t k = 0; k < depth; k += kLanes) counts -= load<Floats>(row + k) != 0;
   }
   return sumOfLanes(__builtin_convertvector(counts, Floats)) * 100 <=
@@ -191,15 +220,26 @@ void multiplySparse(const RowBlock& block, const Weights& weights, bool ends) {
       const Terms terms(block, first, start, depth, weights.alone);
       const bool adds = start > 0 || !ends;
       if (terms.isEmpty() && adds && ending == nullptr) continue;
-      for (int64_t number = weights.firstPanel; number < weights.endPanel; ++number) {
+      const auto chunkIn = [&](int64_t number) {
         const Panel panel(number, weights.width);
         const float* own = weights.packed + before * padded + panel.column * blockDepth +
                            (start - before) * panel.stride;
-        const Chunk chunk{own,          panel.stride,    adds ? 1 : 0, depth,
-                          panel.column, panel.lastLanes, ending};
-        withVectors(panel.stride / kLanes, [&]<int Vectors> {
-          terms.multiply<Vectors>(chunk, own + panel.stride * blockDepth);
-        });
+        return Chunk{own, panel.stride, adds ? 1 : 0, depth, panel.column, panel.lastLanes, ending};
+      };
+      for (int64_t number = weights.firstPanel; number < weights.endPanel; ++number) {
+        Chunk chunks[2] = {chunkIn(number)};
+        const int64_t apart = chunks[0].stride * blockDepth;
+        // Narrow panels go in twos, which share the loads of the terms.
+        if constexpr (kPanelVectors == 2) {
+          if (number + 1 < weights.endPanel) chunks[1] = chunkIn(number + 1);
+          if (chunks[0].stride + chunks[1].stride == 4 * kLanes) {
+            terms.multiply<2, 2>(chunks, 2 * apart);
+            ++number;
+            continue;
+          }
+        }
+        withVectors(chunks[0].stride / kLanes,
+                    [&]<int Vectors> { terms.multiply<1, Vectors>(chunks, apart); });
       }
     }
   }

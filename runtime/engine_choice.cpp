@@ -31,6 +31,15 @@ bool isUnsettled(Node* node) {
   return node->kind() == c10::prim::Loop || hasEffect(node) || isPooledPermute(node);
 }
 
+// Its planner reads the storage of tensors that have none.
+bool isForOtherLayouts(const Node* node) {
+  const auto mentions = [&](const char* word) {
+    return nameOf(node).find(word) != std::string::npos;
+  };
+  return mentions("mkldnn") ||
+         (node->kind().is_aten() && (mentions("sparse") || mentions("nested")));
+}
+
 std::string placeOf(const Node* node) {
   Remarks remarks;
   remarks.declined(node, "");
@@ -65,6 +74,9 @@ std::optional<std::string> objectionToStaticRuntime(Graph& graph, bool cautious)
     values += node->outputs().size();
     if (node->kind() == c10::prim::Enter)
       return "Static Runtime refuses `with` blocks, as in prim::Enter" + placeOf(node);
+    if (isForOtherLayouts(node))
+      return fmt::format("Static Runtime takes only dense tensors, unlike {}{}", nameOf(node),
+                         placeOf(node));
     if (node->kind() == c10::prim::CallMethod) {
       return "Static Runtime refuses calls on TorchBind objects and interfaces, as in "
              "prim::CallMethod" +

@@ -22,6 +22,7 @@ using Archive = caffe2::serialize::PyTorchStreamReader;
   throw Error(fmt::format("{}: {}", path.string(), reason));
 }
 
+// Null for an archive of torch.export up to torch 2.7, whose records are in no folder.
 std::unique_ptr<Archive> openArchive(const fs::path& path) {
   std::error_code error;
   if (!fs::exists(path, error)) refuse(path, "no such file. Check the path.");
@@ -34,6 +35,8 @@ std::unique_ptr<Archive> openArchive(const fs::path& path) {
   try {
     return std::make_unique<Archive>(path.string());
   } catch (const c10::Error& failure) {
+    if (failure.msg().find("not in a subdirectory: serialized_") != std::string::npos)
+      return nullptr;
     if (failure.msg().find("maximum supported version") != std::string::npos) {
       refuse(path, "was saved by a newer torch than " TORCH_VERSION
                    ". Build recfuse against that torch.");
@@ -42,9 +45,8 @@ std::unique_ptr<Archive> openArchive(const fs::path& path) {
   }
 }
 
-bool isExported(Archive& archive) {
-  return archive.hasRecord("archive_format") ||
-         archive.hasRecord("serialized_exported_program.json");
+bool isExported(const std::unique_ptr<Archive>& archive) {
+  return archive == nullptr || archive->hasRecord("archive_format");
 }
 
 bool recordHolds(Archive& archive, const std::string& name, std::string_view text) {
@@ -103,7 +105,7 @@ std::string briefMessage(const std::exception& error) {
   return text.substr(0, std::min(text.find('\n'), kLongest));
 }
 
-bool isExportedProgram(const fs::path& path) { return isExported(*openArchive(path)); }
+bool isExportedProgram(const fs::path& path) { return isExported(openArchive(path)); }
 
 jit::Module movedTo(const jit::Module& module, c10::Device device) {
   if (device.is_cpu()) return module;
@@ -116,7 +118,7 @@ jit::Module movedTo(const jit::Module& module, c10::Device device) {
 ModelFile loadModel(const fs::path& path, c10::Device device) {
   requireDevice(device);
   const auto archive = openArchive(path);
-  if (isExported(*archive)) {
+  if (isExported(archive)) {
     refuse(
         path,
         "is a torch.export archive, which only Python reads. Rewrite it with the recfuse command "

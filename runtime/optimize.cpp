@@ -171,6 +171,7 @@ Optimized optimize(const jit::Module& module, const OptimizeOptions& options) {
   }
   if (!changes) {
     result = rewriteModule(module, options, {});
+    result.report.changes.emplace();
     result.report.remarks.push_back(
         {"precision", false,
          "no layer is rounded: even in float32, the row programs would break the tolerance"});

@@ -18,14 +18,20 @@ bool isDenseTensor(const at::Tensor& tensor) {
          !tensor.is_quantized();
 }
 
+// A name that TorchScript cannot save is in hex, as recfuse/_names.py writes it.
+std::optional<size_t> slotOf(const c10::ClassType& type, const std::string& name) {
+  if (const auto slot = type.findAttributeSlot(name)) return slot;
+  return type.findAttributeSlot(fmt::format(
+      "recfuse_hex_{:02x}", fmt::join(std::vector<uint8_t>(name.begin(), name.end()), "")));
+}
+
 at::Tensor weightOf(const jit::Module& module, const WeightUpdate& update) {
   IValue value = module._ivalue();
   for (size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
     end = update.name.find('.', start);
-    const auto slot =
-        value.isObject()
-            ? value.toObjectRef().type()->findAttributeSlot(update.name.substr(start, end - start))
-            : std::nullopt;
+    const auto slot = value.isObject() ? slotOf(*value.toObjectRef().type(),
+                                                update.name.substr(start, end - start))
+                                       : std::nullopt;
     value = slot ? IValue(value.toObjectRef().getSlot(*slot)) : IValue();
   }
   if (!value.isTensor())

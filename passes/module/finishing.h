@@ -8,6 +8,8 @@ namespace recfuse {
 
 // An int that is 0, though torch cannot tell.
 Value* hiddenZero(Node* before);
+// The value, by way of that zero.
+Value* sameAgain(Value* value, Node* before);
 
 void keepLoopsInPlace(Graph& graph);
 void keepChecks(Graph& graph);

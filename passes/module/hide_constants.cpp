@@ -1,8 +1,10 @@
 // The specializer makes constants of values that the original only knew at run time. torch's loader
 // mistreats two kinds: it takes -0.0 for 0.0, and refuses an index outside a tuple, even where no
-// request gets. These are computed from a zero that it cannot see.
+// request gets. Its executor would share a constant result among requests. These are computed from
+// a zero that it cannot see.
 #include <cmath>
 
+#include "passes/analysis/aliases.h"
 #include "passes/module/finishing.h"
 
 namespace recfuse {
@@ -43,7 +45,26 @@ void hideBadIndex(Node* read) {
       1, Builder(read).op("aten::add", {read->input(1), hiddenZero(read)}, c10::IntType::get()));
 }
 
+// Such as torch.zeros(1), which the executor would make once for all requests.
+bool makesConstantTensor(Node* node) {
+  const auto isConstant = [](Value* value) {
+    return !holdsTensor(value->type()) && jit::toIValue(value);
+  };
+  return node->kind().is_aten() && node->outputs().size() == 1 && isTensor(node->output()) &&
+         !node->inputs().empty() && std::ranges::all_of(node->inputs(), [&](Value* input) {
+           const auto items = listElements(input);
+           return items ? std::ranges::all_of(*items, isConstant) : isConstant(input);
+         });
+}
+
 }  // namespace
+
+// When torch inlines a method, as it does a general path, it removes any simpler way to say this.
+Value* sameAgain(Value* value, Node* before) {
+  const Builder here(before);
+  Value* list = here.list(value->type(), value);
+  return here.op("aten::__getitem__", {list, hiddenZero(before)}, value->type());
+}
 
 Value* hiddenZero(Node* before) {
   Value* list = ConstantPool::listIn(*before->owningGraph());
@@ -53,7 +74,11 @@ Value* hiddenZero(Node* before) {
 }
 
 void hideConstants(Graph& graph) {
+  std::optional<Aliases> aliases;
   for (Node* node : allNodes(graph.block())) {
+    if (makesConstantTensor(node) &&
+        (aliases ? *aliases : aliases.emplace(graph)).escapes(node->output()))
+      node->replaceInput(0, sameAgain(node->input(0), node));
     if (node->kind() == c10::prim::TupleIndex) hideBadIndex(node);
     if (node->kind() == c10::prim::Constant) hideNegativeZero(node);
   }

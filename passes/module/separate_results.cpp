@@ -22,13 +22,6 @@ void fetchFromOuterBlock(Node* list) {
   }
 }
 
-// When torch inlines a method, as it does a general path, it removes any simpler way to say this.
-Value* sameAgain(Value* value, Node* before) {
-  const Builder here(before);
-  Value* list = here.list(value->type(), value);
-  return here.op("aten::__getitem__", {list, hiddenZero(before)}, value->type());
-}
-
 }  // namespace
 
 void separateResults(Graph& graph) {

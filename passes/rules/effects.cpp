@@ -29,6 +29,9 @@ bool writesToItems(Node* node, size_t input) {
 bool reshapes(Node* node, size_t input) {
   if (!holdsTensor(node->input(input)->type())) return false;
   if (hasTrait(node, kReshapes)) return input == 0;
+  // They run code that is not in this graph.
+  static const Names kCalls{"prim::fork", "prim::awaitable", "prim::PythonOp"};
+  if (kCalls.contains(nameOf(node))) return true;
   const c10::AliasInfo* info = aliasInfoOf(node, input);
   if (info == nullptr || !info->isWrite()) return false;
   if (!node->kind().is_aten()) return !hasTrait(node, kRepairs);

@@ -14,7 +14,7 @@ constexpr int64_t kFewestForSpread = 32;
 // Of the ids in a result.
 constexpr double kMostLost = 0.05;
 // A result this narrow has a task in each column.
-constexpr int64_t kMostTasks = 8;
+constexpr int64_t kMostTasks = 16;
 
 // One result, or one column of it, in all the requests.
 struct Floats {
@@ -46,24 +46,24 @@ double defaultLimit(const at::Tensor& reference, const at::Tensor& change) {
   return std::max(kShareOfSpread * spread, kRounding * size);
 }
 
-// How many of the first's items are not in the same row of the second.
-int64_t countLost(const at::Tensor& first, const at::Tensor& second) {
-  const auto sorted = [](const at::Tensor& ids) {
-    return std::get<0>(ids.to(at::kLong).sort(-1)).contiguous();
-  };
-  const at::Tensor own = sorted(first);
-  const at::Tensor other = sorted(second);
-  const auto countsIn = [&](const at::Tensor& all) {
-    return at::searchsorted(all, own, false, true).sub_(at::searchsorted(all, own)).to(at::kDouble);
-  };
-  // An item that repeats is lost in part.
-  return std::lround(
-      countsIn(other).div_(countsIn(own)).neg_().add_(1).clamp_min_(0).sum().item<double>());
+at::Tensor sortedRows(const at::Tensor& ids) {
+  return std::get<0>(ids.to(at::kLong).sort(-1)).contiguous();
 }
 
+// How many of the first's items are not in the same row of the second.
+int64_t countLost(const at::Tensor& first, const at::Tensor& second) {
+  const at::Tensor own = first.to(at::kLong).contiguous();
+  const at::Tensor other = sortedRows(second);
+  return at::searchsorted(other, own, false, true)
+      .eq(at::searchsorted(other, own))
+      .sum()
+      .item<int64_t>();
+}
+
+// Labels and counts repeat within a row, and each must keep its own place.
 void addIds(Ids& ids, const Pair& pair) {
   const bool ranks = pair.first.isTensor() && pair.first.toTensor().dim() > 1 &&
-                     pair.first.toTensor().scalar_type() != at::kBool;
+                     sortedRows(pair.first.toTensor()).diff().ne(0).all().item<bool>();
   const int64_t width = ranks ? pair.first.toTensor().size(-1) : 1;
   const at::Tensor first = elementsOf(pair.first).view({-1, width});
   const at::Tensor second = elementsOf(pair.second).view({-1, width});

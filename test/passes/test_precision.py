@@ -126,6 +126,17 @@ def test_top_k_tells_the_share_of_items_that_stayed():
     assert "of the items" in report["layers"][0]["reason"]
 
 
+def test_decisions_are_not_taken_for_items():
+    class Decides(Ranks):
+        def forward(self, x):
+            return (self.user(x + self.offset) > 0).long()
+
+    report = recfuse.explain(
+        torch.jit.script(Decides(100.0).eval()), samples_of(), precision="int8"
+    )
+    assert precisions_in(report) == ["float32"]
+
+
 @pytest.mark.parametrize(("batches", "text"), [((), "nothing has checked"), ((5, 2), "7 rows")])
 def test_too_few_rows_are_said_to_be(batches, text):
     model, samples = perceptron(nn.Sigmoid()), samples_of(*batches) if batches else None
@@ -278,14 +289,20 @@ def test_model_in_half_precision_is_one_row_program(dtype, is_cast):
 
 def test_halves_overflow_and_compare_as_in_torch():
     class Steps(nn.Module):
-        def forward(self, x):
-            return (x * 1e5 - x).abs() * 1e-8, (x + x - x) == 0.1
+        def forward(self, x, scale):
+            return (x * 1e5 - x).abs() * 1e-8, (x + x - x) == 0.1, (x * scale - x) / scale
 
-    x = torch.tensor([[0.1, 0.5, 3.0, 40000.0]] * 2).half()
+    request = torch.tensor([[0.1, 0.5, 3.0, 40000.0]] * 2).half(), torch.tensor(1e5)
     model = torch.jit.script(Steps())
-    fast = recfuse.optimize(model, [(x,)])
-    assert "aten::mul" not in ops_run_by(fast, x)
-    assert_equal(fast(x), model(x))
+    fast = recfuse.optimize(model, [request])
+    assert "aten::mul" not in ops_run_by(fast, *request)
+    assert_equal(fast(*request), model(*request))
+
+
+def test_top_k_of_halves_keeps_the_order_of_ties():
+    model, (x,) = torch.jit.script(Ranks(0.0).eval().bfloat16()), samples_of()[0]
+    fast = recfuse.optimize(model, [(x.bfloat16(),)])
+    assert {"aten::linear", "aten::topk"} & ops_run_by(fast, x.bfloat16()) == {"aten::topk"}
 
 
 def test_dynamic_quantization_gets_a_row_program_within_a_tolerance():

@@ -1,11 +1,14 @@
 """Models from torch.export, and eager ones."""
 
+import zipfile
 from collections import namedtuple
 
 import pytest
 import torch
 from torch import nn
+from torch._export.serde.serialize import serialize
 from torch.export import Dim, export
+from torch.testing._internal.two_tensor import TwoTensor
 
 import recfuse
 from support.answers import reloaded
@@ -115,6 +118,9 @@ BODIES = {
     "bfloat16": lambda _, x: nn.functional.linear(
         x.bfloat16(), torch.eye(4).bfloat16() / 3, x[0].bfloat16()
     ),
+    "number first": lambda _, x: (7 // (x.abs() + 1), 2 - x, 2.0 ** x.long()),
+    "bools in place": lambda _, x: (x > 0).__iand__(True),
+    "rounded size": lambda _, x: x.sum(0) * round(x.size(0) / 2),
     "numbers": lambda _, x: (x + 1, x.size(0), None),
     "cond": lambda _, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "einsum": lambda _, x: torch.einsum("bi,bj->bij", x, x).norm(dim=(1, 2)),
@@ -135,6 +141,64 @@ def test_kinds_of_nodes(body, decomposed):
         ours = torch.randn(batch, 4)
         theirs = ours.clone()
         torch.testing.assert_close((fast(ours), ours), (original(theirs), theirs))
+
+
+def test_results_keep_their_fields_and_are_the_callers_own():
+    body = Calls(lambda _, x: (x.topk(2), torch.zeros(1)))
+    fast = recfuse.optimize(export(body, (torch.rand(5, 4),), dynamic_shapes=(BATCH,)))
+    for _ in range(4):
+        best, zero = fast(torch.eye(4))
+        assert best.indices[:, 0].tolist() == [0, 1, 2, 3] and zero.add_(1) == 1
+
+
+def test_assertions_on_values_stay():
+    body = Calls(lambda _, x: nn.functional.one_hot(x, 3))
+    program = export(body, (torch.tensor([0, 2]),), dynamic_shapes=(BATCH,)).run_decompositions()
+    with pytest.raises(torch.jit.Error, match="must be smaller"):
+        recfuse.optimize(program)(torch.tensor([0, 3]))
+
+
+def test_remainder_by_an_empty_size_raises():
+    class Views(nn.Module):
+        def forward(self, dense, ids):
+            return dense + ids.view(dense.size(0), -1).sum(1)
+
+    fast = recfuse.optimize(
+        export(Views(), (torch.rand(6), torch.rand(18)), dynamic_shapes=(BATCH,) * 2)
+    )
+    with pytest.raises((RuntimeError, torch.jit.Error)):
+        fast(torch.rand(0), torch.rand(0))
+
+
+def test_parameter_that_the_program_writes_stays_as_it_was():
+    model = Calls(lambda self, x: x + self.boost.detach().mul_(0.5))
+    model.boost = nn.Parameter(torch.ones(4))
+    fast = recfuse.optimize(export(model, (torch.rand(5, 4),), dynamic_shapes=(BATCH,)))
+    assert model.boost.eq(1).all() and fast(torch.zeros(2, 4)).eq(0.5).all()
+
+
+def test_weight_that_only_python_can_run_is_refused():
+    model = nn.Linear(4, 2)
+    model.weight = nn.Parameter(TwoTensor(torch.ones(2, 4), torch.ones(2, 4)), requires_grad=False)
+    with pytest.raises(recfuse.ExportError, match="weight, which is a TwoTensor"):
+        recfuse.optimize(export(model, (torch.rand(5, 4),), dynamic_shapes=(BATCH,)))
+
+
+def test_archive_of_torch_2_7(tmp_path):
+    layer, path = nn.Linear(4, 2), tmp_path / "old.pt2"
+    parts = serialize(export(layer, (torch.rand(5, 4),), dynamic_shapes=(BATCH,)))
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("serialized_exported_program.json", parts.exported_program)
+        for name in ("state_dict", "constants", "example_inputs"):
+            archive.writestr(f"serialized_{name}.pt", getattr(parts, name))
+        archive.writestr("version", "8.7")
+        archive.writestr("extra_files/notes.txt", "kept")
+    command("optimize", path, "-o", tmp_path / "fast.pt", "--seconds", "0")
+    extras, x = {"notes.txt": ""}, torch.rand(3, 4)
+    torch.testing.assert_close(
+        torch.jit.load(tmp_path / "fast.pt", _extra_files=extras)(x), layer(x)
+    )
+    assert extras == {"notes.txt": b"kept"}
 
 
 def test_checks_of_listed_sizes_stay():
@@ -161,8 +225,9 @@ def test_eager_model_refuses_what_its_export_would_get_wrong():
         return {"a": torch.rand(batch, 2), "b": torch.rand(batch, 2)}
 
     fast, usual = recfuse.optimize(Calls(centres), [(fields(4),)]), fields(3)
-    torch.testing.assert_close(fast(usual), centres(None, usual))
-    for other in (fields(1), dict(reversed(usual.items())), usual | {"a": usual["a"].half()}):
+    for each in (usual, fields(1)):
+        torch.testing.assert_close(fast(each), centres(None, each))
+    for other in (dict(reversed(usual.items())), usual | {"a": usual["a"].half()}):
         with pytest.raises(torch.jit.Error, match="was exported for requests where"):
             fast(other)
 

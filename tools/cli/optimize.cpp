@@ -39,7 +39,7 @@ class OptimizeCommand final : public Command {
     const OptimizeOptions options = rewriteOptions(onCpu.module);
     const Optimized rewritten = optimize(onCpu.module, options);
     Json result = toJson(rewritten.report);
-    if (result.contains("layers")) result["kernel"] = kernelFor(options.precision);
+    if (toleranceOf(rewritten.module)) result["kernel"] = kernelFor(options.precision);
 
     const auto check = [&](const std::filesystem::path& draft) {
       showProgress("reloading");

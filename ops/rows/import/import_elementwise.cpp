@@ -69,13 +69,22 @@ OpRow binary(Operation operation) {
   }};
 }
 
+// torch does not round a lone factor or divisor to a half first.
+View scaleHalves(const Call& call, Operation operation) {
+  const bool isLone = !call[1].twin.isTensor() || call[1].tensor().dim() == 0 ||
+                      (call[1].isKnown() && call[1].tensor().numel() == 1);
+  // Any other is rounded, unless the request leaves it one element.
+  require(isLone || call[1].dtype() == call.dtype() || call[1].dtype() == c10::kBool,
+          "it scales halves by another dtype");
+  return call.map(operation, operandOf(call, call[0]), call.floats(call[1]));
+}
+
 Results importMul(Call& call) {
   if (call.twins[0].isTensor() && call.dtype() == c10::kBool)
     return call.map(Min, call.to.operand(call[0], c10::kBool),
                     call.to.operand(call[1], c10::kBool));
-  // A number is not rounded to a half first.
-  if (call.twins[0].isTensor() && c10::isReducedFloatingType(call.dtype()) && call[1].isKnown())
-    return call.map(Mul, operandOf(call, call[0]), call.floats(call[1]));
+  if (call.twins[0].isTensor() && c10::isReducedFloatingType(call.dtype()))
+    return scaleHalves(call, Mul);
   if (!computesSize(call)) return binary(Mul).import(call);
   Extent product = call.integer(call[0]);
   product.append(call.integer(call[1]));
@@ -84,6 +93,7 @@ Results importMul(Call& call) {
 
 Results importDiv(Call& call) {
   require(call.given("rounding_mode") == nullptr, "it rounds its quotient");
+  if (c10::isReducedFloatingType(call.dtype())) return scaleHalves(call, Div);
   return call.map(Div, call.floats(call[0]), call.floats(call[1]));
 }
 

@@ -80,6 +80,8 @@ Results importTriangle(Call& call) {
 
 Results importTopK(Call& call) {
   call.to.rounds();
+  // Halves tie too often, and torch would order those otherwise.
+  if (call.dtype() != c10::kFloat) throw computesIn(call.dtype());
   View view = call.floats(call[0]);
   const int64_t last = view.rank() - 1;
   require(call.dimension("dim", view.rank()) == last && call.setting("largest") != 0 &&

@@ -114,6 +114,8 @@ Results importAnyOrAll(Call& call) {
 }
 
 Results importCosine(Call& call) {
+  // There, torch's own steps overflow, and its eps is 0.
+  if (call.dtype() == c10::kHalf) throw computesIn(c10::kHalf);
   std::array both{call.floats(call[0]), call.floats(call[1])};
   const std::vector<Extent> common = call.to.align(both);
   const Dimensions dimensions = call.dimensions("dim", both[0].rank());

@@ -50,7 +50,12 @@ class BlockFuser {
 
   void run() {
     for (Node* node = block_->nodes().front(); node != block_->return_node(); node = node->next()) {
-      for (Block* inner : node->blocks()) BlockFuser(rewriter_, search_.rehearsal, inner).run();
+      for (Block* inner : node->blocks()) {
+        auto own = std::ranges::any_of(allNodes(inner), matters)
+                       ? search_.rehearsal.otherFor(inner, rewriter_)
+                       : std::nullopt;
+        BlockFuser(rewriter_, own ? *own : search_.rehearsal, inner).run();
+      }
       while (computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
         // The region's nodes go, and others move.
         Node* mark = Builder(node).constant(IValue())->node();

@@ -24,11 +24,13 @@ class SampleRun {
 
   // False if the sample raises.
   bool run(Block* block) {
+    blocks.insert(block);
     return std::all_of(block->nodes().begin(), block->nodes().end(),
                        [&](Node* node) { return runNode(node); });
   }
 
   std::unordered_map<size_t, IValue> seen;
+  std::unordered_set<const Block*> blocks;
   int64_t rowsOfResults() const {
     Value* result = rewriter_.graph.outputs()[0];
     int64_t rows = 1;
@@ -145,11 +147,8 @@ int64_t elementsIn(const std::vector<IValue>& sample) {
   return count;
 }
 
-}  // namespace
-
-Rehearsal::Rehearsal(Rewriter& rewriter) {
-  constexpr size_t kMostTries = 3;
-  const rows::TwinModes modes;
+// Those that the guard lets in, with the largest first.
+std::vector<std::vector<IValue>> fittingSamples(Rewriter& rewriter) {
   const RequestMatcher guard(rewriter.facts.assumptions().guard().plan);
   std::vector<std::vector<IValue>> samples;
   std::ranges::copy_if(rewriter.settings.samples, std::back_inserter(samples),
@@ -157,6 +156,15 @@ Rehearsal::Rehearsal(Rewriter& rewriter) {
                          return guard.matches(c10::kCPU, c10::ivalue::Tuple::create(sample));
                        });
   std::ranges::stable_sort(samples, std::greater(), elementsIn);
+  return samples;
+}
+
+}  // namespace
+
+Rehearsal::Rehearsal(Rewriter& rewriter) {
+  constexpr size_t kMostTries = 3;
+  const rows::TwinModes modes;
+  const auto samples = fittingSamples(rewriter);
   for (const std::vector<IValue>& sample :
        c10::ArrayRef(samples).slice(0, std::min(samples.size(), kMostTries))) {
     SampleRun run(rewriter, sample);
@@ -164,6 +172,7 @@ Rehearsal::Rehearsal(Rewriter& rewriter) {
     if (!ends && run.seen.size() <= seen_.size()) continue;
     batch_ = run.rowsOfResults();
     seen_ = std::move(run.seen);
+    taken_ = std::move(run.blocks);
     if (!ends) continue;
     // With one row, calls that mix rows would pass for calls that do not.
     for (auto& [value, outline] : seen_) {
@@ -176,6 +185,28 @@ Rehearsal::Rehearsal(Rewriter& rewriter) {
     }
     return;
   }
+}
+
+std::optional<Rehearsal> Rehearsal::otherFor(const Block* branch, Rewriter& rewriter) {
+  constexpr int kMostBranches = 8;
+  constexpr size_t kMostTries = 8;
+  const Node* owner = branch->owningNode();
+  if (taken_.contains(branch) || !taken_.contains(owner->owningBlock()) ||
+      owner->kind() != c10::prim::If || ++branchesTried_ > kMostBranches)
+    return std::nullopt;
+  const rows::TwinModes modes;
+  // Most branches are for small requests.
+  const auto samples = fittingSamples(rewriter);
+  for (size_t i = 1; i <= std::min(samples.size(), kMostTries); ++i) {
+    SampleRun run(rewriter, samples[samples.size() - i]);
+    if (!run.run(rewriter.graph.block()) || !run.blocks.contains(branch)) continue;
+    Rehearsal other;
+    other.batch_ = run.rowsOfResults();
+    other.seen_ = std::move(run.seen);
+    other.taken_ = std::move(run.blocks);
+    return other;
+  }
+  return std::nullopt;
 }
 
 const IValue* Rehearsal::find(const Value* value) const {

@@ -12,6 +12,9 @@ class Rehearsal {
  public:
   explicit Rehearsal(Rewriter& rewriter);
 
+  // For a branch that this one did not take, that of a sample which does. Empty if there is none.
+  std::optional<Rehearsal> otherFor(const Block* branch, Rewriter& rewriter);
+
   // A meta tensor, an int or a TorchBind object. Null if the sample did not get there.
   const IValue* find(const Value* value) const;
   // The rows of the method's results.
@@ -19,6 +22,10 @@ class Rehearsal {
   void rename(const Value* old, const Value* fresh);
 
  private:
+  Rehearsal() = default;
+
+  std::unordered_set<const Block*> taken_;
+  int branchesTried_ = 0;
   std::unordered_map<size_t, IValue> seen_;
   int64_t batch_ = 0;
 };

@@ -1,4 +1,6 @@
 import json
+import threading
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -6,8 +8,10 @@ import torch
 
 from recfuse._arguments import Requests, native_value
 from recfuse._library import quick_call
+from recfuse._lowering.source import ExportWarning
 from recfuse._models import Model, take
 from recfuse._precision import Precision, precision_options, warn_of_precision
+from recfuse._structures import REFUSAL, Layouts
 
 
 class Predictor:
@@ -42,9 +46,28 @@ class Predictor:
             if quick_call
             else lambda arguments, named: general(*arguments, **named)
         )
+        self._layouts = Layouts.in_files(taken.extra_files)
+        if self._layouts:
+            flat = self._call
+            structured = self._layouts.around(lambda *arguments, **named: flat(arguments, named))
+            self._call = lambda arguments, named: structured(*arguments, **named)
+        self._original = taken.original if torch.device(device).type == "cpu" else None
+        self._updating = threading.Lock()
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        return self._call(arguments, named)
+        try:
+            return self._call(arguments, named)
+        except (RuntimeError, torch.jit.Error) as error:
+            if self._original is None or REFUSAL not in str(error):
+                raise
+            cause = str(error).rpartition(REFUSAL)[2].strip().splitlines()[0]
+        warnings.warn(
+            f"recfuse: the eager model answers, since {REFUSAL} {cause}",
+            ExportWarning,
+            stacklevel=2,
+        )
+        with self._updating, torch.inference_mode():
+            return self._original(*arguments, **named)
 
     def update(
         self, weights: Mapping[str, torch.Tensor], *, rows: Mapping[str, torch.Tensor] | None = None
@@ -60,7 +83,8 @@ class Predictor:
         for name, value in (*weights.items(), *rows.items()):
             if not isinstance(value, torch.Tensor):
                 raise TypeError(f"got a {type(value).__name__} for {name!r}; pass a tensor")
-        self._native.update(tuple((name, new, rows.get(name)) for name, new in weights.items()))
+        with self._updating:
+            self._native.update(tuple((name, new, rows.get(name)) for name, new in weights.items()))
 
     @property
     def engine(self) -> str:
@@ -74,9 +98,12 @@ class Predictor:
 
     def time(self, *arguments: Any, calls: int) -> list[float]:
         """The microseconds of each of `calls` calls, measured in C++."""
-        return list(self._native.time(native_value(arguments), calls))
+        return list(self._native.time(self._native_request(arguments), calls))
 
     def allocations(self, *arguments: Any) -> tuple[int, int]:
         """How often one call allocates tensor memory, and the most bytes that it holds at once."""
-        count, peak_bytes = self._native.allocations(native_value(arguments))
+        count, peak_bytes = self._native.allocations(self._native_request(arguments))
         return count, peak_bytes
+
+    def _native_request(self, arguments: tuple[Any, ...]) -> Any:
+        return native_value(self._layouts.flat_arguments(arguments) if self._layouts else arguments)

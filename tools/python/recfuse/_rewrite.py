@@ -11,7 +11,7 @@ from torch.jit._recursive import wrap_cpp_module
 
 from recfuse._arguments import Requests
 from recfuse._library import tools
-from recfuse._models import Model, Taken, keep_extra_files, take
+from recfuse._models import Model, Taken, dress, take
 from recfuse._precision import Precision, precision_options, warn_of_precision
 
 Result = dict[str, Any]
@@ -76,8 +76,7 @@ def optimize(
             warnings.warn(f"not verified: {verdict['skipped']}", stacklevel=2)
         elif not verdict["ok"]:
             raise MismatchError("; ".join(verdict["differences"][:5]))
-    if taken.extra_files:
-        keep_extra_files(rewritten, taken.extra_files)
+    dress(rewritten, taken.extra_files)
     return rewritten
 
 

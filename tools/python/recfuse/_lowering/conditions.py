@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Mapping
 
-from recfuse._lowering.source import ExportError, literal
+from recfuse._lowering.source import ExportError, literal, remainder
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "+",
@@ -12,7 +12,6 @@ _OPERATORS: dict[type, str] = {
     ast.Mult: "*",
     ast.Div: "/",
     ast.FloorDiv: "//",
-    ast.Mod: "%",
     ast.Pow: "**",
     ast.Eq: "==",
     ast.NotEq: "!=",
@@ -54,6 +53,10 @@ def translated(text: str, known: Mapping[str, str]) -> str:
                 return f"{visit(tensor)}.{measure}({visit(dimension)})"
             case ast.UnaryOp(operator, operand) if type(operator) in _OPERATORS:
                 return f"({_OPERATORS[type(operator)]} {visit(operand)})"
+            case ast.BinOp(a, ast.Mod(), b):
+                return f"({remainder(visit(a), visit(b))})"
+            case ast.Call(ast.Name("round"), [number], []):
+                return f"int(torch.ops.aten.round(float({visit(number)})))"
             case ast.BinOp(a, operator, b) | ast.Compare(a, [operator], [b]) if (
                 type(operator) in _OPERATORS
             ):

@@ -1,43 +1,86 @@
-"""Exports an eager module. What export assumes without a check must not become a wrong answer."""
+"""Takes an eager module. What export assumes without a check must not become a wrong answer."""
 
 import inspect
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental import _config as symbolic_config
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from recfuse._lowering.exporting import Flat, export, general_export, in_eval_mode, tensors_of
 from recfuse._lowering.inputs import Demands
+from recfuse._lowering.program import Variant, lower
+from recfuse._lowering.small_requests import Sample, small_requests
 from recfuse._lowering.source import ExportError
-from recfuse._lowering.taking import Call, Lowered, checked, gist, outcome, state_that_may_change
+from recfuse._lowering.taking import (
+    Call,
+    Lowered,
+    difference,
+    outcome,
+    run_program,
+    state_that_may_change,
+    warn_of_surprises,
+)
+from recfuse._structures import REFUSAL
+
+_MOST_VARIANTS = 8
 
 
-def from_eager(model: nn.Module, samples: list[Any]) -> Lowered:
-    """Exports it in eval mode, with every size dynamic that can be."""
-    calls = [_call_of(sample, model) for sample in samples]
-    largest = max(calls, key=lambda call: sum(each.numel() for each in _tensors(call)))
-    modes = {module: module.training for module in model.modules()}
-    try:
-        if model.training:
-            model.eval()
-        program = _exported(model, largest, calls)
-        demands = Demands(
-            dtypes=True,
-            key_order=_follows_key_order(model, largest, program),
-            not_empty=_sizes_that_must_not_be_empty(model, largest, program, calls),
-        )
-        return checked(program, model, calls, demands)
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+def from_eager(module: nn.Module, requests: list[Any]) -> Lowered:
+    """Exports it in eval mode. Where a sample or a size of 1 takes another path, it exports that too."""
+    calls = [_call_of(request, module) for request in requests]
+    model = Flat(in_eval_mode(module), calls[0])
+    samples = list(map(model.arguments_for, calls))
+    example = max(samples, key=lambda sample: sum(each.numel() for each in tensors_of(sample)))
+    program = general_export(model, example, samples)
+    warn_of_surprises(program)
+    trials = _Trials(model, program, example)
+    probes = [
+        (sample, answer)
+        for sample in (*samples, *trials.small())
+        if (answer := trials.answer(sample)) is not None
+    ]
+    demands = Demands(
+        dtypes=True,
+        key_order=trials.follows_key_order(),
+        not_empty=trials.sizes_that_must_not_be_empty(samples),
+        needless=frozenset(text for probe in probes for text in trials.needless_for(*probe)),
+        follows_device=True,
+    )
+    variants: list[Variant] = [(program, demands)]
+    lowered, _ = lower(variants, Flat.PREFIX)
+    for probe, answer in probes:
+        if not (cause := difference(lowered, probe, answer, trials.state)):
+            continue
+        try:
+            more = [*variants, _variant_for(model, probe, example, demands)]
+            extended, _ = lower(more, Flat.PREFIX)
+            if len(more) <= _MOST_VARIANTS and not difference(
+                extended, probe, answer, trials.state
+            ):
+                variants, lowered = more, extended
+                samples += [] if any(probe is each for each in samples) else [probe]
+                continue
+        except Exception:  # the first cause says more
+            pass
+        numbers = [i for i, sample in enumerate(samples) if sample is probe]
+        if numbers or REFUSAL not in cause:
+            what = f"sample {numbers[0]}" if numbers else "a sample that is cut to a size of 1"
+            raise ExportError(
+                f"exported and lowered, the model does not repeat its answer to {what}: {cause}. "
+                "Samples may differ only in their tensors; or else script the model, or use "
+                'torch.compile(model, backend="recfuse").'
+            )
+    return Lowered(
+        lowered, samples, model.layouts.as_files(), None if trials.state else model.model
+    )
 
 
 def _call_of(sample: Any, model: nn.Module) -> Call:
@@ -51,80 +94,117 @@ def _call_of(sample: Any, model: nn.Module) -> Call:
     return bound.args, bound.kwargs
 
 
-def _exported(model: nn.Module, example: Call, calls: list[Call]) -> ExportedProgram:
-    # Slices of a dynamic width leave a check each, or cannot be exported at all.
+def _variant_for(model: Flat, probe: Sample, example: Sample, demands: Demands) -> Variant:
+    """Its sizes of 1 are fixed, and so are the widths that it shares with the example, if need be."""
+    own, usual = tensors_of(probe), tensors_of(example)
     try:
-        program = _export(model, example, None)
-        if not any("min(" in text for text in getattr(program, "_guards_code", [])):
-            return program
-    except Exception:  # the second try tells the cause
-        pass
-    try:
-        return _export(model, example, calls)
-    except Exception as error:
-        raise ExportError(
-            f"torch.export cannot export the model: {gist(error)}. "
-            "Export or script it yourself, and pass the result."
-        ) from error
-
-
-def _export(model: nn.Module, example: Call, fixing: list[Call] | None) -> ExportedProgram:
-    """A width on which all the `fixing` calls agree is fixed."""
-    # Export would take two inputs that are one tensor to be so always.
-    arguments, named = pytree.tree_map_only(Tensor, Tensor.clone, example)
-    shapes = torch.export.ShapesCollection()
-    others = [_tensors(call) for call in fixing or []]
-    for i, tensor in enumerate(_tensors((arguments, named))):
-        seen = [each[i].shape for each in others if i < len(each)]
-        shapes[tensor] = {
-            d: Dim.AUTO
-            for d, size in enumerate(tensor.shape)
-            if d == 0 or not fixing or any(shape[d : d + 1] != (size,) for shape in seen)
-        }
-    # By default it takes each size to be over 1, and a branch on that leaves no check.
-    with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return torch.export.export(model, arguments, named, dynamic_shapes=shapes)
-
-
-def _follows_key_order(model: nn.Module, call: Call, program: ExportedProgram) -> bool:
-    def reordered(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: reordered(value[key]) for key in reversed(list(value))}
-        return type(value)(map(reordered, value)) if type(value) in (list, tuple) else value
-
-    state = state_that_may_change(program)
-    first = outcome(model, *call, state)
-    try:
-        second = outcome(model, reordered(call[0]), reordered(call[1]), state)
-        # Loose enough for a sum over the values in another order.
-        torch.testing.assert_close(second, first, equal_nan=True)
+        program = export(model, probe, lambda i, d: own[i].size(d) > 1)
     except Exception:
-        return True
-    return False
+        program = export(
+            model,
+            probe,
+            lambda i, d: own[i].size(d) > 1 and (d == 0 or own[i].size(d) != usual[i].size(d)),
+        )
+    return program, replace(
+        demands, not_empty=frozenset(_places_of_symbols(program)), needless=frozenset()
+    )
 
 
-def _sizes_that_must_not_be_empty(
-    model: nn.Module, example: Call, program: ExportedProgram, calls: list[Call]
-) -> frozenset[Any]:
-    """Export drops a branch on an empty size without a trace, so each size is tried at 0."""
-    exported, state = program.module(), state_that_may_change(program)
-    sampled = [pytree.tree_leaves(call) for call in calls]
+class _CallRecorder(TorchFunctionMode):
+    """Two runs with the same calls took the same path through the model's code."""
 
-    def may_be_empty(places: list[tuple[int, int]]) -> bool:
-        i, d = places[0]
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        result = function(*arguments, **(named or {}))
+        if isinstance(result, Tensor):
+            self.calls.append((getattr(function, "__name__", None), result.dim()))
+        return result
+
+
+class _Trials:
+    """Runs the model beside its program, on requests that are made from the example."""
+
+    def __init__(self, model: Flat, program: ExportedProgram, example: Sample) -> None:
+        self._model, self._program, self._example = model, program, example
+        self._exported: Callable[..., Any] = partial(run_program, program)
+        self.state = state_that_may_change(program)
+
+    def answer(self, sample: Sample) -> list[Any] | None:
+        """None if it raises."""
         try:
-            if any(leaves[i].size(d) == 0 for leaves in sampled):
-                return True
-            call = _emptied(example, places)
-            torch.testing.assert_close(
-                outcome(exported, *call, state), outcome(model, *call, state), equal_nan=True
-            )
+            return outcome(self._model, (sample, {}), self.state)
         except Exception:
-            return False
-        return True
+            return None
 
-    symbols = _places_of_symbols(program)
-    return frozenset(symbol for symbol, places in symbols.items() if not may_be_empty(places))
+    def small(self) -> list[Sample]:
+        results = [each for each in tensors_of(self.answer(self._example)) if each.dim() > 0]
+        leaves = pytree.tree_leaves(self._example)
+        places = [place for own in _places_of_symbols(self._program).values() for place in own]
+        widths = {leaves[i].size(1) for i, d in places if d == 1} - {0, 1}
+        return list(small_requests(self._example, len(results[0]) if results else 0, widths))
+
+    def needless_for(self, probe: Sample, answer: list[Any]) -> list[str]:
+        """Export rules out sizes of 1 wherever torch's own code would pick other strides for them."""
+        scope = {
+            "L": dict(zip(self._model.layouts.parameters, probe, strict=False)),
+            "math": math,
+            "torch": torch,
+        }
+        scope["L"]["flat_args"] = pytree.tree_leaves(probe)
+        try:
+            # torch wrote this text a moment ago.
+            broken = [text for text in self._program._guards_code if not eval(text, scope)]
+        except Exception:
+            return []
+        is_needless = (
+            broken
+            and all("!=" in text and "%" not in text for text in broken)
+            and self._calls_for(probe) == self._calls_for(self._example)
+            and not difference(self._exported, probe, answer, self.state)
+        )
+        return broken if is_needless else []
+
+    def _calls_for(self, sample: Sample) -> list[Any]:
+        recorder = _CallRecorder()
+
+        def recorded(*arguments: Any) -> Any:
+            with recorder:
+                return self._model(*arguments)
+
+        outcome(recorded, (sample, {}), self.state)
+        return recorder.calls
+
+    def follows_key_order(self) -> bool:
+        def reordered(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: reordered(value[key]) for key in reversed(list(value))}
+            return type(value)(map(reordered, value)) if type(value) in (list, tuple) else value
+
+        # The comparison is loose enough for a sum over the values in another order.
+        first = self.answer(self._example)
+        return first is None or bool(
+            difference(self._model, reordered(self._example), first, self.state)
+        )
+
+    def sizes_that_must_not_be_empty(self, samples: list[Sample]) -> frozenset[Any]:
+        """Export drops a branch on an empty size without a trace, so each size is tried at 0."""
+
+        def may_be_empty(places: list[tuple[int, int]]) -> bool:
+            i, d = places[0]
+            sampled = [leaves[i] for leaves in map(pytree.tree_leaves, samples) if i < len(leaves)]
+            if any(isinstance(each, Tensor) and each.shape[d : d + 1] == (0,) for each in sampled):
+                return True
+            sample = _emptied(self._example, places)
+            answer = self.answer(sample)
+            return answer is not None and not difference(self._exported, sample, answer, self.state)
+
+        symbols = _places_of_symbols(self._program)
+        return frozenset(symbol for symbol, places in symbols.items() if not may_be_empty(places))
 
 
 def _places_of_symbols(program: ExportedProgram) -> dict[Any, list[tuple[int, int]]]:
@@ -140,7 +220,7 @@ def _places_of_symbols(program: ExportedProgram) -> dict[Any, list[tuple[int, in
     return places
 
 
-def _emptied(example: Call, places: list[tuple[int, int]]) -> Call:
+def _emptied(example: Sample, places: list[tuple[int, int]]) -> Sample:
     # With all integers 0, lengths and offsets agree with no values.
     zeroed = pytree.tree_map_only(
         Tensor, lambda each: each if each.is_floating_point() else torch.zeros_like(each), example
@@ -148,5 +228,4 @@ def _emptied(example: Call, places: list[tuple[int, int]]) -> Call:
     leaves, layout = pytree.tree_flatten(zeroed)
     for i, d in places:
         leaves[i] = leaves[i].narrow(d, 0, 0)
-    arguments, named = pytree.tree_unflatten(leaves, layout)
-    return arguments, named
+    return pytree.tree_unflatten(leaves, layout)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from recfuse._lowering.fixed_batch import FixedBatch
 from recfuse._lowering.needs import listed_tensor, needed_nodes, reads_lists
-from recfuse._lowering.source import Source, literal, refusal, type_of
+from recfuse._lowering.source import Source, literal, refusal, remainder, type_of
 
 # A variable, or for a node of many results, a list of them.
 Value = Any
@@ -21,7 +22,6 @@ _ON_NUMBERS: dict[Callable[..., Any], str] = {
     operator.mul: "{} * {}",
     operator.truediv: "{} / {}",
     operator.floordiv: "{} // {}",
-    operator.mod: "{} % {}",
     operator.pow: "{} ** {}",
     operator.neg: "-{}",
     operator.pos: "{}",
@@ -103,8 +103,8 @@ def _takes_bool_as_number(op: Any, given: dict[str, Any]) -> bool:
 
 
 class Nodes:
-    def __init__(self, source: Source, any_other_dtype: str) -> None:
-        self._source, self._any_other_dtype = source, any_other_dtype
+    def __init__(self, source: Source, batch: FixedBatch, any_other_dtype: str = "False") -> None:
+        self._source, self._batch, self._any_other_dtype = source, batch, any_other_dtype
         self._values: dict[Node, Value] = {}
         self._reads_lists: dict[Graph, bool] = {}
 
@@ -127,6 +127,8 @@ class Nodes:
     def _text(self, argument: Any, wanted: Any = None) -> Value:
         if isinstance(argument, Node):
             return self._values[argument]
+        if isinstance(argument, torch.device) and argument.type == "cpu" and self._source.device:
+            return self._source.device
         if not isinstance(argument, list | tuple):
             return literal(argument)
         if (tensor := listed_tensor(argument)) and self._reads_lists[tensor.graph]:
@@ -142,7 +144,11 @@ class Nodes:
         arguments: Any = node.args
         if target is operator.getitem:
             return self._values[arguments[0]][arguments[1]]
-        if target in _ON_NUMBERS and not (target is round and len(arguments) > 1):
+        if target is operator.mod:
+            return self._assign(node, remainder(*map(self._text, arguments)))
+        if target is torch._C._set_grad_enabled:
+            return None
+        if target in _ON_NUMBERS and not (target is round and arguments[1:] not in ((), (None,))):
             return self._assign(node, _ON_NUMBERS[target].format(*map(self._text, arguments)))
         if target is torch.ops.higher_order.cond:
             return self._cond(node, *arguments)
@@ -158,6 +164,8 @@ class Nodes:
         texts = {name: self._text(each, parameters[name].type) for name, each in given.items()}
         if self._check(node, op.name(), given, texts):
             return None
+        texts |= self._numbers_as_tensors(op, given, texts)
+        texts |= self._batch.respelled(node, op.name(), given)
         if op.name() == "aten::_to_copy" and _is_plain_cast(given):
             before, after = given["self"].meta["val"], node.meta["val"]
             place = f"{texts['device']}, " if given.get("device") else ""
@@ -191,6 +199,35 @@ class Nodes:
             call += ".to(torch.bool)"
         return self._assign(node, call)
 
+    def _numbers_as_tensors(
+        self, op: Any, given: dict[str, Any], texts: dict[str, str]
+    ) -> dict[str, str]:
+        """Python passes a number for any tensor. TorchScript has overloads for only some of those."""
+        seen = {name: getattr(each, "meta", {}).get("val", each) for name, each in given.items()}
+        tensors = [each for each in seen.values() if isinstance(each, torch.Tensor)]
+        found = {}
+        for position, parameter in enumerate(op._schema.arguments):
+            value = seen.get(parameter.name)
+            is_bool = isinstance(value, bool | torch.SymBool)
+            is_first = position == 0 and isinstance(
+                value, int | float | torch.SymInt | torch.SymFloat
+            )
+            writes_bools = (
+                is_bool and op._schema.is_mutable and tensors and tensors[0].dtype == torch.bool
+            )
+            if tensors and (is_first and str(parameter.type) == "Tensor"):
+                dtype = torch.result_type(
+                    1.0 if isinstance(value, float | torch.SymFloat) else 1, tensors[0]
+                )
+                found[parameter.name] = (
+                    f"torch.ops.aten.scalar_tensor({texts[parameter.name]}, dtype={dtype})"
+                )
+            elif writes_bools and str(parameter.type) in ("Tensor", "number"):
+                found[parameter.name] = (
+                    f"torch.ops.aten.scalar_tensor({texts[parameter.name]}, dtype=torch.bool)"
+                )
+        return found
+
     def _assign(self, node: Node, expression: str) -> Value:
         seen = node.meta.get("val")
         if isinstance(seen, list | tuple):
@@ -204,13 +241,18 @@ class Nodes:
         """Whether the node is one of export's checks."""
         conditions = {
             "aten::_assert_scalar": {"self": "{self}"},
+            "aten::_assert_async": {"self": "bool({self})"},
             "aten::sym_constrain_range": {"min": "{size} >= {min}", "max": "{size} <= {max}"},
             "aten::_assert_tensor_metadata": {"dtype": "{a}.dtype == {dtype}"},
-        }.get(op.removesuffix("_for_size"))
+        }.get(op.removesuffix("_for_size").removesuffix(".msg"))
         for name, condition in (conditions or {}).items():
             if given.get(name) is None:
                 continue
-            message = given.get("assert_msg") or f"the model was exported for another {name}"
+            message = given.get("assert_msg") or (
+                "an assertion of the model failed"
+                if name == "self"
+                else f"the model was exported for another {name}"
+            )
             # It cannot fail otherwise, and a use of the tensor would keep that from being fused.
             unless_usual = self._source.block(f"if {self._any_other_dtype}", node)
             with unless_usual if name == "dtype" else nullcontext():

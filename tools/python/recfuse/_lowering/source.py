@@ -69,6 +69,19 @@ def literal(value: Any) -> str:
     raise TypeError(f"TorchScript has no {type(value).__name__}")
 
 
+def remainder(a: str, b: str) -> str:
+    """With %, an int of 0 would kill the process, where a division raises."""
+    return f"{a} % {b}" if b.isdigit() and int(b) else f"{a} - {a} // {b} * {b}"
+
+
+def has_type(value: Any) -> bool:
+    try:
+        hint_for(value)
+    except TypeError:
+        return False
+    return True
+
+
 def hint_for(value: Any) -> Any:
     """The type of a value as export saw it. Raises TypeError if TorchScript has none for it."""
     if isinstance(value, tuple):
@@ -103,6 +116,8 @@ class Source:
 
     def __init__(self, parameters: list[str]) -> None:
         self.lines: list[tuple[str, Node | None]] = []
+        # If given, it stands for the CPU, so that the model runs where its request is.
+        self.device: str | None = None
         # What the text refers to, besides its own variables.
         self.names: dict[str, Any] = {"torch": torch, "RuntimeError": RuntimeError}
         self._depth = 1

@@ -23,6 +23,7 @@ from differential.layers import Layer
 from differential.programs import Program
 from differential.ranker_requests import draw_requests, draw_samples
 from differential.rounding import assert_rounds_alike, with_ties_alike
+from differential.routes import check_routes
 from differential.sequences import Sequencer
 from recfuse._models import take
 from recfuse._rewrite import _rewrite
@@ -280,6 +281,11 @@ def is_layer(seed):
     return seed % 14 == 3
 
 
+def takes_routes(seed):
+    """Few do, since each takes seconds."""
+    return seed % 140 == 33
+
+
 def is_sequencer(seed):
     return seed % 7 == 4
 
@@ -298,6 +304,8 @@ def source_for(seed):
 
 def check_or_describe(seed):
     try:
+        if takes_routes(seed):
+            return check_routes(seed)
         if is_layer(seed):
             return check_layer(seed)
         if is_sequencer(seed):
@@ -332,11 +340,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--sequences", action="store_true", help="only the seeds of those models")
     parser.add_argument("--layers", action="store_true", help="only those in int8 and bfloat16")
+    parser.add_argument(
+        "--routes", action="store_true", help="only those through export and torch.compile"
+    )
     parser.add_argument("--keep-going", action="store_true")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.programs)
     seeds = list(filter(is_sequencer, seeds)) if options.sequences else seeds
     seeds = list(filter(is_layer, seeds)) if options.layers else seeds
+    seeds = list(filter(takes_routes, seeds)) if options.routes else seeds
     faulthandler.enable()
     load_libraries()
     fired, totals = Counter(), Counter()

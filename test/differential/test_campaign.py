@@ -18,7 +18,10 @@ def test_random_programs_keep_their_answers():
     result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("fired in") >= 20
-    assert "int8 " in result.stdout and "bfloat16 " in result.stdout
+    assert all(
+        f"{each} " in result.stdout
+        for each in ("int8", "bfloat16", "torch.export", "torch.compile")
+    )
 
 
 @pytest.mark.parametrize("file", ONCE_FAILED, ids=lambda file: file.stem)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from tools.bench import machine
+from tools.bench.compiled import through_compile
 from tools.bench.dense import dense
 from tools.bench.fields import fields
 from tools.bench.histories import histories
@@ -44,6 +45,7 @@ OF_MODELS = {
         throughput,
         overheads,
         exported,
+        through_compile,
         python_calls,
     )
 }

@@ -1,6 +1,7 @@
 """Sequential models that no pass was designed for, to show how far the passes carry."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tools.models import sequence_models as base
 from tools.models.sequence_models import HISTORY, WIDTH, Case
@@ -18,7 +19,12 @@ def recbole_stamp() -> Case:
 
 
 def recbole_core() -> Case:
-    options = {"dnn_type": "trm", "sess_dropout": 0.2, "item_dropout": 0.2, "temperature": 0.07}
+    options: dict[str, Any] = {
+        "dnn_type": "trm",
+        "sess_dropout": 0.2,
+        "item_dropout": 0.2,
+        "temperature": 0.07,
+    }
     return base.recbole_full_sort(
         base.recbole_transformer("CORE", HISTORY, embedding_size=WIDTH, **options)
     )

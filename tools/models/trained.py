@@ -125,7 +125,7 @@ def rechub_din(raw: Sequence[str]) -> nn.Module:
     model.mlp = nn.Identity()
     head = MLP(model.all_dims + len(raw), activation="dice", **layers)
 
-    def call(parts: nn.ModuleList, request: Columns) -> Tensor:
+    def call(parts: Any, request: Columns) -> Tensor:
         joined: list[Tensor] = []
         with parts[0].mlp.register_forward_pre_hook(lambda _, inputs: joined.append(inputs[0])):
             parts[0](request)

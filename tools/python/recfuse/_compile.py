@@ -5,9 +5,11 @@ import operator
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch._dynamo import trace_rules
 from torch.fx import GraphModule
 
 from recfuse._library import quick_call
@@ -23,6 +25,10 @@ _OPTIONS = ("exact", "precision", "tolerance")
 _MOST_REWRITES = 32
 
 Call = Callable[..., Any]
+
+# Dynamo raises on the C++ objects of FBGEMM's quantized tables. This makes them a graph break.
+if find_spec("fbgemm_gpu"):
+    trace_rules.add("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
 
 
 def _picker(positions: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

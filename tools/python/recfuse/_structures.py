@@ -1,7 +1,7 @@
 """Arguments and results that TorchScript has no type for, as dicts of their tensors.
 
 A layout is plain JSON, and tells where those tensors are: {"tensor": its key}, {"constant": value},
-or {"kind": "dict", "list", "tuple" or a class, "parts": [[key, layout], ...]}.
+{"device": its name}, or {"kind": "dict", "list", "tuple" or a class, "parts": [[key, layout], ...]}.
 """
 
 import dataclasses
@@ -56,7 +56,7 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
 
 
 def _kind_of(value: Any) -> str:
-    kind = value.kind if isinstance(value, Shell) else type(value)
+    kind: Any = value.kind if isinstance(value, Shell) else type(value)
     if issubclass(kind, Mapping):
         return "dict"
     if issubclass(kind, list | tuple) and not hasattr(kind, "__match_args__"):
@@ -86,6 +86,8 @@ def layout_of(value: Any, is_tensor: Callable[[Any], bool] = torch.is_tensor) ->
                 key += "_"
             keys.add(key)
             return {"tensor": key}
+        if isinstance(part, torch.device):
+            return {"device": str(part)}
         if (parts := parts_of(part)) is None:
             if not isinstance(part, bool | int | float | str | None):
                 raise TypeError(f"TorchScript has no {type(part).__name__}")
@@ -112,9 +114,9 @@ def _collect(layout: Layout, value: Any, place: str, found: dict[str, Any]) -> N
         found[layout["tensor"]] = value
         if value is None:
             raise RuntimeError(f"{REFUSAL} {place} is a tensor")
-    elif "constant" in layout:
-        if isinstance(value, Tensor) or value != layout["constant"]:
-            raise RuntimeError(f"{REFUSAL} {place} is {layout['constant']!r}")
+    elif "parts" not in layout:
+        if isinstance(value, Tensor) or value != rebuilt(layout, {}):
+            raise RuntimeError(f"{REFUSAL} {place} is {rebuilt(layout, {})!r}")
     else:
         parts = parts_of(value) or {}
         if _methods_of(type(value)):
@@ -135,6 +137,8 @@ def _collect(layout: Layout, value: Any, place: str, found: dict[str, Any]) -> N
 
 def rebuilt(layout: Layout, tensors: Mapping[str, Tensor]) -> Any:
     """An object whose class is not loaded becomes a dict of its fields."""
+    if "device" in layout:
+        return torch.device(layout["device"])
     if "parts" not in layout:
         return tensors[layout["tensor"]] if "tensor" in layout else layout["constant"]
     parts = {key: rebuilt(inner, tensors) for key, inner in layout["parts"]}

@@ -80,7 +80,7 @@ class DynamoGraph:
             size.node.expr: f"input{i}.size({d})"
             for i, each in reversed(list(enumerate(examples)))
             if isinstance(each, Tensor) and i not in self.weights
-            for d, size in enumerate(each.shape)
+            for d, size in enumerate[Any](each.shape)
             if isinstance(size, torch.SymInt)
         }
         # The passes follow a size that is read from its tensor.
@@ -111,7 +111,7 @@ class DynamoGraph:
 
 def _lift_constants(traced: GraphModule) -> dict[str, Tensor]:
     """They become its last inputs."""
-    constants = {}
+    constants: dict[str, Tensor] = {}
     for node in traced.graph.find_nodes(op="get_attr"):
         if isinstance(value := getattr(traced, node.target), Tensor):
             inputs: list[Node] = traced.graph.find_nodes(op="placeholder")

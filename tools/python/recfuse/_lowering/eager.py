@@ -98,12 +98,12 @@ def _variant_for(model: Flat, probe: Sample, example: Sample, demands: Demands) 
     """Its sizes of 1 are fixed, and so are the widths that it shares with the example, if need be."""
     own, usual = tensors_of(probe), tensors_of(example)
     try:
-        program = export(model, probe, lambda i, d: own[i].size(d) > 1)
+        program = export(model, probe, lambda i, d: own[i].shape[d] > 1)
     except Exception:
         program = export(
             model,
             probe,
-            lambda i, d: own[i].size(d) > 1 and (d == 0 or own[i].size(d) != usual[i].size(d)),
+            lambda i, d: own[i].shape[d] > 1 and (d == 0 or own[i].size(d) != usual[i].size(d)),
         )
     return program, replace(
         demands, not_empty=frozenset(_places_of_symbols(program)), needless=frozenset()
@@ -150,7 +150,7 @@ class _Trials:
 
     def needless_for(self, probe: Sample, answer: list[Any]) -> list[str]:
         """Export rules out sizes of 1 wherever torch's own code would pick other strides for them."""
-        scope = {
+        scope: dict[str, Any] = {
             "L": dict(zip(self._model.layouts.parameters, probe, strict=False)),
             "math": math,
             "torch": torch,

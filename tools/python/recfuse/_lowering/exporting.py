@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from recfuse._lowering.source import ExportError, has_type
 from recfuse._lowering.taking import Call, gist
-from recfuse._structures import Layout, Layouts, layout_of, rebuilt, tensors_in
+from recfuse._structures import Layouts, layout_of, rebuilt, tensors_in
 
 
 def tensors_of(tree: Any) -> list[Tensor]:
@@ -81,9 +81,8 @@ class Flat(nn.Module):
         )
         if has_type(result):
             return result
-        layout: Layout = layout_of(result)
-        self.layouts.result = layout
-        return tensors_in(layout, result, "the result")
+        self.layouts.result = layout_of(result)
+        return tensors_in(self.layouts.result, result, "the result")
 
 
 def _names_of(model: nn.Module, count: int) -> list[str]:

@@ -54,7 +54,9 @@ class Inputs:
 
     def device(self) -> str | None:
         """That of the request, if all its tensors were on the CPU."""
-        seen = {variable: node.meta.get("val") for node, variable in self.variables.items()}
+        seen: dict[str, Any] = {
+            variable: node.meta.get("val") for node, variable in self.variables.items()
+        }
         tensors = [variable for variable, value in seen.items() if torch.is_tensor(value)]
         on_cpu = tensors and all(seen[variable].is_cpu for variable in tensors)
         return self._source.let(f"{tensors[0]}.device") if on_cpu else None

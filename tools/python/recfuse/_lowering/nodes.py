@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree as pytree
 
 from recfuse._lowering.fixed_batch import FixedBatch
 from recfuse._lowering.needs import listed_tensor, needed_nodes, reads_lists
@@ -146,6 +147,8 @@ class Nodes:
             return self._values[arguments[0]][arguments[1]]
         if target is operator.mod:
             return self._assign(node, remainder(*map(self._text, arguments)))
+        if target is torch.sym_sum:
+            return self._assign(node, " + ".join(map(self._text, pytree.tree_leaves(arguments))))
         if target is torch._C._set_grad_enabled:
             return None
         if target in _ON_NUMBERS and not (target is round and arguments[1:] not in ((), (None,))):

@@ -15,7 +15,7 @@ from recfuse._lowering.nodes import Nodes
 from recfuse._lowering.parameters import Parameters
 from recfuse._lowering.results import Result, write_return
 from recfuse._lowering.source import ExportError, Source, refusal
-from recfuse._structures import Layout, Layouts
+from recfuse._structures import REFUSAL, Layout, Layouts
 
 # A program, and what a request must have for it.
 Variant = tuple[ExportedProgram, Demands]
@@ -28,6 +28,10 @@ def lower(variants: Sequence[Variant], prefix: str = "") -> tuple[torch.jit.Scri
     source = Source(list(map(variable_for, parameters.trees)))
     state: dict[str, Any] = {}
     constants: dict[str, Any] = {}
+    read = [Inputs(program, source, demands, len(variants) > 1) for program, demands in variants]
+    fits = [source.let(" and ".join(inputs.conditions or ["True"])) for inputs in read]
+    # As one check. The guard would take over those of a single variant, for all of them.
+    source.require(" or ".join(fits), f"{REFUSAL} the sizes are like those of a sample")
     for number, (program, demands) in reversed(list(enumerate(variants))):
 
         def name_of(target: str, program: ExportedProgram = program, number: int = number) -> str:
@@ -36,11 +40,9 @@ def lower(variants: Sequence[Variant], prefix: str = "") -> tuple[torch.jit.Scri
 
         state |= {name_of(name): tensor for name, tensor in program.state_dict.items()}
         constants |= {name_of(name): tensor for name, tensor in program.constants.items()}
-        inputs = Inputs(program, source, demands, chooses=number > 0)
-        source.device = inputs.device() if demands.follows_device else None
-        fits = " and ".join(inputs.conditions or ["True"])
-        with source.block(f"if {fits}") if number > 0 else nullcontext():
-            result = _write_body(program, source, inputs, name_of)
+        source.device = read[number].device() if demands.follows_device else None
+        with source.block(f"if {fits[number]}") if number > 0 else nullcontext():
+            result = _write_body(program, source, read[number], name_of)
     module = scripted(source, parameters.annotations(), state, constants)
     return module, Layouts(list(parameters.trees), parameters.layouts, result)
 

@@ -31,7 +31,7 @@ def unflattened(spec: pytree.TreeSpec, leaves: Iterator[Any], is_none: Any) -> A
         return Shell(
             kind, ({"keys": list(spec.context)} if spec.context is not None else {}) | given
         )
-    if dataclasses.is_dataclass(kind):
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = dict(zip(spec.context[0], parts, strict=True))
         return Shell(kind, {each.name: fields.get(each.name) for each in dataclasses.fields(kind)})
     if isinstance(kind, type) and not issubclass(kind, dict | list | tuple):

@@ -19,7 +19,7 @@ def may_be_written(node: Node) -> bool:
         schema = getattr(user.target, "_schema", None)
         if isinstance(user.target, torch._ops.HigherOrderOperator):
             blocks = [
-                getattr(node.graph.owning_module, each.target)
+                getattr(node.graph.owning_module, str(each.target))
                 for each in user.all_input_nodes
                 if each.op == "get_attr"
             ]

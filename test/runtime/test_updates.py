@@ -66,3 +66,14 @@ def test_bad_update_changes_nothing(name, values, rows, message):
             {"items": torch.zeros(6, 4), name: values}, rows={} if rows is None else {name: rows}
         )
     assert_equal(predictor(IDS), before)
+
+
+def test_step_of_a_fused_optimizer_is_followed():
+    model, x = torch.jit.script(torch.nn.Linear(16, 32).eval()), torch.randn(8, 16)
+    fast = recfuse.optimize(model, [(x,)])
+    with torch.no_grad():
+        fast(x)
+    model(x).square().mean().backward()
+    torch.optim.Adam(model.parameters(), lr=0.1, fused=True).step()
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), model(x))

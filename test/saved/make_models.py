@@ -1,6 +1,6 @@
 """Writes small whole models, rewritten, each with requests and its original's answers.
 
-    python -m saved.make_models FOLDER
+    python -m saved.make_models FOLDER [int8]
 
 Run it with the release of a format version. Released files never change.
 """
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import recfuse
 from support.jagged_din import JaggedDin
+from support.rewriting import without_methods
 from tools.models.padded_din import PaddedDin
 from tools.models.public_models import randomize
 
@@ -68,5 +69,17 @@ def main(folder):
         torch.save([(each, model(*each)) for each in requests], folder / f"{name}.expected.pt")
 
 
+@torch.no_grad()
+def write_rounded(folder):
+    folder.mkdir()
+    torch.manual_seed(0)
+    layer, request = nn.Module(), torch.randn(100, 64)
+    layer.weight = torch.randn(32, 64) / 16
+    model = without_methods(layer.eval())
+    model.define("def forward(self, x):\n  return torch.nn.functional.linear(x, self.weight)\n")
+    recfuse.optimize(model, [(request,)], precision="int8", tolerance=0.05).save(folder / "int8.pt")
+    torch.save((request[:5].clone(), model(request[:5])), folder / "expected.pt")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    (write_rounded if sys.argv[2:] == ["int8"] else main)(Path(sys.argv[1]))

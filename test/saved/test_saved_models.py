@@ -65,6 +65,16 @@ def test_saved_model_knows_that_it_is_exact():
     assert verdict["ok"] and verdict["exact"]
 
 
+def test_saved_model_keeps_its_precision_and_tolerance():
+    path = HERE / "v5-rounded" / "int8.pt"
+    request, answer = torch.load(path.with_name("expected.pt"))
+    torch.ops.recfuse_tools.emulate_precisions(True)
+    change = (in_steps(torch.jit.load(path), request) - answer).abs().max()
+    torch.ops.recfuse_tools.emulate_precisions(False)
+    assert 1e-4 < change < 0.05
+    assert recfuse.verify(path, path, [(request,)])["changes"]["tolerance"] == 0.05
+
+
 def test_every_op_is_covered():
     graphs = "".join(str(torch.jit.load(path).graph) for path in MODELS)
     names = {schema.name.rstrip("_0123456789") for schema in torch._C._jit_get_all_schemas()}

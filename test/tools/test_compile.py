@@ -64,11 +64,37 @@ def test_weights_are_followed_and_modules_keep_their_own():
         lambda: model.load_state_dict(Ranker().state_dict()),
         lambda: model.layers[1].running_mean.add_(1),
         lambda: setattr(model.head, "weight", nn.Parameter(torch.randn(2, 64))),
+        lambda: setattr(model.head.weight, "data", torch.randn(2, 64)),
+        lambda: model.layers[0].weight.data.mul_(2),
+        lambda: (model.train()(request), model.eval()),
     ]
     for change in changes:
         change()
         assert_close(in_steps(fast, request), model(request))
         assert_close(in_steps(second, request), other(request))
+
+
+def test_weights_that_were_made_in_inference_mode_are_followed():
+    with torch.inference_mode():
+        model, request = Ranker().eval(), ids(5)
+        fast = compiled(model)
+        for _ in range(2):
+            assert_close(in_steps(fast, request), model(request))
+            model.load_state_dict(Ranker().state_dict())
+
+
+def test_dynamic_graph_is_fused_with_its_floats():
+    model, request = Ranker().eval(), ids(5)
+    fast = torch.compile(model, backend="recfuse", dynamic=True)
+    assert_close(in_steps(fast, request), model(request))
+
+
+def test_write_in_place_keeps_its_gradient():
+    with torch.enable_grad():
+        leaf = torch.ones(2, requires_grad=True)
+        compiled(lambda x: x.mul_(2))(own := leaf + 0)
+        own.sum().backward()
+    assert leaf.grad.tolist() == [2, 2]
 
 
 def test_writes_reach_the_callers_tensors():

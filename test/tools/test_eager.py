@@ -156,6 +156,48 @@ def test_predictor_lets_the_eager_model_answer_what_its_export_refuses():
     assert model.training and model.head.training
 
 
+def test_request_must_have_the_constants_of_the_sample():
+    class Scales(nn.Module):
+        def forward(self, request):
+            return request["x"] * request.get("scale", 1)
+
+    fast, x = recfuse.optimize(Scales(), [({"x": torch.arange(3), "scale": 2},)]), torch.arange(4)
+    assert fast({"x": x, "scale": 2}).equal(x * 2)
+    for request in ({"x": x}, {"x": x, "scale": 2.0}):
+        with pytest.raises(RuntimeError, match="was exported for requests where"):
+            fast(request)
+
+
+def test_keywords_keep_their_defaults():
+    class Masks(nn.Module):
+        def forward(self, x, scale=3.0, mask=None, **others):
+            return x * scale * mask + others.get("bias", 0)
+
+    x = torch.rand(3)
+    serve = recfuse.Predictor(Masks(), [{"x": x, "mask": x, "bias": x}])
+    assert_close(serve(x, mask=x, bias=x), Masks()(x, mask=x, bias=x))
+    with pytest.warns(recfuse.ExportWarning, match="bias"):
+        assert_close(serve(x, mask=x), Masks()(x, mask=x))
+
+
+def test_what_a_call_assigns_does_not_reach_the_callers_model():
+    class Counts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.seen = []
+            self.register_buffer("calls", torch.zeros(1))
+
+        def forward(self, x):
+            self.calls = self.calls + 1
+            self.seen.append(1)
+            return x + self.calls
+
+    model = Counts().eval()
+    with pytest.raises(recfuse.ExportError, match="write to that in place"):
+        recfuse.optimize(model, [(torch.rand(3),)])
+    assert model.calls == 0 and not model.seen
+
+
 def test_exported_dataclass_comes_through_the_command(tmp_path):
     class Takes(nn.Module):
         def forward(self, given):

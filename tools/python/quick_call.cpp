@@ -3,6 +3,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
+#include "tools/python/weight_probe.h"
+
 namespace recfuse {
 namespace {
 
@@ -161,5 +163,10 @@ PYBIND11_MODULE(recfuse_quick_call, module) {
             const py::tuple& arguments, const py::dict& named) {
           return call->call(arguments, named);
         });
+  });
+  module.def("probe", [](std::vector<at::Tensor> weights) {
+    return py::cpp_function([probe = std::make_shared<recfuse::WeightProbe>(std::move(weights))] {
+      return probe->hasChanged();
+    });
   });
 }

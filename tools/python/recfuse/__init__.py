@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from recfuse import _fakes as _fakes
+from recfuse import _optimizers as _optimizers
 from recfuse._library import cmake_prefix_path, fallbacks, fb_library_path, serving_library_path
 from recfuse._lowering.source import ExportError, ExportWarning
 from recfuse._predictor import Predictor

@@ -4,11 +4,13 @@ import logging
 import operator
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dynamo import trace_rules
 from torch.fx import GraphModule
 
@@ -21,8 +23,7 @@ from recfuse._rewrite import optimize
 
 _log = logging.getLogger("recfuse")
 _OPTIONS = ("exact", "precision", "tolerance")
-# Modules of one class share a graph, and each has a rewrite that packs its own weights.
-_MOST_REWRITES = 32
+_MOST_WASTED_REWRITES = 8
 
 Call = Callable[..., Any]
 
@@ -37,28 +38,59 @@ def _picker(positions: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     return lambda inputs: tuple(inputs[i] for i in positions)
 
 
-def _as_it_is(graph: GraphModule, reason: str) -> Call:
+def _warn(graph: GraphModule, reason: str) -> None:
     _log.warning(
         "recfuse: a graph of %d nodes runs as it is, since %s", len(graph.graph.nodes), reason
     )
-    return graph.forward
+
+
+def _alias_of(weight: Tensor) -> Tensor:
+    """It keeps the memory, whatever is assigned to the weight's `.data`."""
+    if not weight.is_inference():
+        return weight.detach()
+    # A rewrite would copy an inference tensor.
+    with torch.inference_mode(False):
+        place = weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride()
+        return torch.empty(0, dtype=weight.dtype).set_(*place)
 
 
 class _Rewrite:
-    def __init__(self, module: torch.jit.ScriptModule) -> None:
-        self.module = module
-        forward = module._c._get_method("forward")
+    """For one set of weights."""
+
+    def __init__(
+        self,
+        lowered: DynamoGraph,
+        weights: Sequence[Tensor],
+        sample: tuple[Any, ...],
+        options: Mapping[str, Any],
+    ) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            aliases = list(map(_alias_of, weights))
+        self._owners = [(weakref.ref(each), each.data_ptr()) for each in weights]
+        self._module = optimize(lowered.module_for(aliases), [sample], check=False, **options)
+        forward = self._module._c._get_method("forward")
         self._interpreted = (
             quick_call.bind(forward, forward)
             if quick_call
             else lambda arguments, _: forward(*arguments)
         )
+        self._were_written = quick_call.probe(aliases) if quick_call else bool
         self._predictor: Predictor | None = None
+        self.calls = 0
+
+    def is_outdated(self) -> bool:
+        return any(
+            (weight := owner()) is None or weight.data_ptr() != place
+            for owner, place in self._owners
+        )
 
     def __call__(self, arguments: tuple[Any, ...]) -> Any:
+        self.calls += 1
+        if self._were_written():
+            self._module.recfuse_refresh()
         # A Predictor's results are inference tensors, which other modes cannot write to.
         if torch.is_inference_mode_enabled():
-            self._predictor = self._predictor or Predictor(self.module)
+            self._predictor = self._predictor or Predictor(self._module)
             return self._predictor(*arguments)
         if not torch.is_grad_enabled():
             return self._interpreted(arguments, {})
@@ -67,39 +99,39 @@ class _Rewrite:
 
 
 class _Compiled:
-    """Rewrites the graph at its first call with each set of weights."""
+    """Modules of one class share a graph. It is rewritten at its first call with each set of weights."""
 
     def __init__(
         self, graph: GraphModule, lowered: DynamoGraph, options: Mapping[str, Any]
     ) -> None:
         self._graph, self._lowered, self._options = graph, lowered, options
         self._weights_in, self._arguments_in = _picker(lowered.weights), _picker(lowered.arguments)
-        # By the identities of the weights, which they keep alive. None where the graph runs as it is.
-        self._rewrites: dict[tuple[int, ...], _Rewrite | None] = {}
-        self._kept: list[Any] = []
+        # By the addresses of the weights.
+        self._rewrites: dict[tuple[int, ...], _Rewrite] = {}
+        self._wasted = 0
+        self._has_failed = False
         self._lock = threading.Lock()
 
     def __call__(self, *inputs: Any) -> Any:
-        key = tuple(map(id, self._weights_in(inputs)))
+        key = tuple(map(Tensor.data_ptr, self._weights_in(inputs)))
         rewrite = self._rewrites.get(key) or self._rewrite_for(key, inputs)
         return rewrite(self._arguments_in(inputs)) if rewrite else self._graph.forward(*inputs)
 
     def _rewrite_for(self, key: tuple[int, ...], inputs: Sequence[Any]) -> _Rewrite | None:
         with self._lock:
-            if key in self._rewrites or len(self._rewrites) > _MOST_REWRITES:
+            if self._has_failed or key in self._rewrites:
                 return self._rewrites.get(key)
-            weights, rewrite = self._weights_in(inputs), None
+            for old in [each for each, rewrite in self._rewrites.items() if rewrite.is_outdated()]:
+                self._wasted = self._wasted + 1 if self._rewrites.pop(old).calls == 1 else 0
             try:
-                if len(self._rewrites) == _MOST_REWRITES:
-                    raise ExportError("it has had too many sets of weights")
-                module = self._lowered.module_for(weights)
-                rewrite = _Rewrite(
-                    optimize(module, [self._arguments_in(inputs)], check=False, **self._options)
-                )
+                if self._wasted >= _MOST_WASTED_REWRITES:
+                    raise ExportError("it has other weights at each call")
+                weights, sample = self._weights_in(inputs), self._arguments_in(inputs)
+                self._rewrites[key] = _Rewrite(self._lowered, weights, sample, self._options)
             except RuntimeError as error:
-                _as_it_is(self._graph, gist(error))
-            self._kept.append(weights)
-            return self._rewrites.setdefault(key, rewrite)
+                self._has_failed = True
+                _warn(self._graph, gist(error))
+            return self._rewrites.get(key)
 
 
 def backend(
@@ -116,7 +148,8 @@ def backend(
     try:
         return _Compiled(graph, DynamoGraph(graph, example_inputs), options).__call__
     except ExportError as error:
-        return _as_it_is(graph, str(error))
+        _warn(graph, str(error))
+        return graph.forward
 
 
 def _check(options: Mapping[str, Any]) -> None:

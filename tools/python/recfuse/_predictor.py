@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 import warnings
 from collections.abc import Mapping
@@ -12,6 +13,9 @@ from recfuse._lowering.source import ExportWarning
 from recfuse._models import Model, take
 from recfuse._precision import Precision, precision_options, warn_of_precision
 from recfuse._structures import REFUSAL, Layouts
+
+# By a check of the lowered model, or by torch for arguments that the samples did not have.
+_REFUSED = re.compile(rf"{REFUSAL}.*\s*\Z|\A(forward\(\)|Unknown keyword argument).*")
 
 
 class Predictor:
@@ -58,11 +62,10 @@ class Predictor:
         try:
             return self._call(arguments, named)
         except (RuntimeError, torch.jit.Error) as error:
-            if self._original is None or REFUSAL not in str(error):
+            if self._original is None or not (cause := _REFUSED.search(str(error))):
                 raise
-            cause = str(error).rpartition(REFUSAL)[2].strip().splitlines()[0]
         warnings.warn(
-            f"recfuse: the eager model answers, since {REFUSAL} {cause}",
+            f"recfuse: the eager model answers, since {cause[0].strip()}",
             ExportWarning,
             stacklevel=2,
         )

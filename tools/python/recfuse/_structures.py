@@ -4,6 +4,7 @@ A layout is plain JSON, and tells where those tensors are: {"tensor": its key}, 
 {"device": its name}, or {"kind": "dict", "list", "tuple" or a class, "parts": [[key, layout], ...]}.
 """
 
+import copy
 import dataclasses
 import json
 import sys
@@ -51,7 +52,15 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
     if methods := _methods_of(type(value)):
         return {name: getattr(value, method)() for name, method in methods.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        # Its __post_init__ may have added tensors.
+        added = {
+            name: each
+            for name, each in getattr(value, "__dict__", {}).items()
+            if torch.is_tensor(each)
+        }
+        return {
+            field.name: getattr(value, field.name) for field in dataclasses.fields(value)
+        } | added
     return None
 
 
@@ -115,8 +124,9 @@ def _collect(layout: Layout, value: Any, place: str, found: dict[str, Any]) -> N
         if value is None:
             raise RuntimeError(f"{REFUSAL} {place} is a tensor")
     elif "parts" not in layout:
-        if isinstance(value, Tensor) or value != rebuilt(layout, {}):
-            raise RuntimeError(f"{REFUSAL} {place} is {rebuilt(layout, {})!r}")
+        wanted = layout["constant"] if "constant" in layout else rebuilt(layout, {})
+        if type(value) is not type(wanted) or value != wanted:
+            raise RuntimeError(f"{REFUSAL} {place} is {wanted!r}")
     else:
         parts = parts_of(value) or {}
         if _methods_of(type(value)):
@@ -129,6 +139,10 @@ def _collect(layout: Layout, value: Any, place: str, found: dict[str, Any]) -> N
                 for key, _ in layout["parts"]
                 if key == "offsets" or key in parts
             }
+        elif dataclasses.is_dataclass(value) and not isinstance(value, Shell):
+            if type(value).__qualname__ != (kind := layout["kind"].partition(":")[2]):
+                raise RuntimeError(f"{REFUSAL} {place} is a {kind or layout['kind']}")
+            parts = {key: parts[key] for key, _ in layout["parts"] if key in parts}
         if list(parts) != [key for key, _ in layout["parts"]]:
             raise RuntimeError(f"{REFUSAL} {place} has {[key for key, _ in layout['parts']]}")
         for key, inner in layout["parts"]:
@@ -140,7 +154,7 @@ def rebuilt(layout: Layout, tensors: Mapping[str, Tensor]) -> Any:
     if "device" in layout:
         return torch.device(layout["device"])
     if "parts" not in layout:
-        return tensors[layout["tensor"]] if "tensor" in layout else layout["constant"]
+        return tensors[layout["tensor"]] if "tensor" in layout else copy.copy(layout["constant"])
     parts = {key: rebuilt(inner, tensors) for key, inner in layout["parts"]}
     kind = _class_of(layout["kind"])
     if not isinstance(kind, type):
@@ -165,9 +179,11 @@ class Layouts:
     parameters: list[str]
     arguments: dict[str, Layout]
     result: Layout | None = None
+    # Of the parameters that the samples left at them.
+    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def as_files(self) -> dict[str, str]:
-        is_needed = self.arguments or self.result
+        is_needed = self.arguments or self.result or self.defaults
         return {LAYOUTS_FILE: json.dumps(dataclasses.asdict(self))} if is_needed else {}
 
     @staticmethod
@@ -176,10 +192,10 @@ class Layouts:
         return Layouts(**json.loads(text)) if text else None
 
     def flat(self, name: str | None, value: Any) -> Any:
-        """It takes the flat form too."""
+        """In place of an object, it takes the flat form too."""
         if name is None or (layout := self.arguments.get(name)) is None:
             return value
-        is_flat = type(value) is dict and all(map(torch.is_tensor, value.values()))
+        is_flat = type(value) is dict and layout.get("kind") != "dict"
         return value if is_flat else tensors_in(layout, value, name)
 
     def flat_arguments(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -194,6 +210,9 @@ class Layouts:
     def around(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def structured(*arguments: Any, **named: Any) -> Any:
             named = {name: self.flat(name, value) for name, value in named.items()}
+            for name in self.parameters[len(arguments) :] if self.defaults else ():
+                if name in self.defaults:
+                    named.setdefault(name, self.defaults[name])
             result = call(*self.flat_arguments(arguments), **named)
             return result if self.result is None else rebuilt(self.result, result)
 

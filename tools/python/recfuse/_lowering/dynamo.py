@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from recfuse._lowering.fixed_batch import FixedBatch
 from recfuse._lowering.module import attribute, scripted
@@ -26,16 +30,31 @@ def _refuse_what_only_torch_can_run(graph: GraphModule) -> None:
         node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder"
     ]
     tensors = [each for each in (*results, *_examples_of(graph)) if isinstance(each, Tensor)]
-    inputs = {id(each) for each in _examples_of(graph)}
-    if any(each.grad_fn is not None and id(each) not in inputs for each in tensors):
+    switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if (switches or torch.is_grad_enabled()) and any(
+        getattr(each, "grad_fn", None) for each in results
+    ):
         raise ExportError("it needs gradients. Call the model under torch.no_grad()")
     if not all(each.is_cpu and each.layout == torch.strided for each in tensors):
         raise ExportError("it has a tensor that is not dense, or not on the CPU")
     if torch.is_autocast_enabled("cpu"):
         raise ExportError("autocast is on")
-    switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-    if switches and len(switches) % 2 == 1:
+    if len(switches) % 2 == 1:
         raise ExportError("it leaves the mode of gradients changed")
+
+
+def _fix_floats() -> None:
+    """With dynamic=True, Dynamo passes each float in a tensor, even a norm's eps. This has it start over."""
+    mode: Any = TracingContext.get().fake_mode
+    floats = [
+        str(each)
+        for each in mode.shape_env.source_to_var.values()
+        if symbol_is_type(each, SymT.FLOAT)
+    ]
+    if loose := [name for name in floats if not TensorifyState.should_specialize(name)]:
+        for name in loose:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
 
 
 def _traced(graph: GraphModule) -> GraphModule:
@@ -61,6 +80,7 @@ class DynamoGraph:
 
     def __init__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> None:
         _refuse_what_only_torch_can_run(graph)
+        _fix_floats()
         traced, examples = _traced(graph), _examples_of(graph)
         self._constants = _lift_constants(traced)
         nodes = traced.graph.find_nodes(op="placeholder")
@@ -114,6 +134,10 @@ def _lift_constants(traced: GraphModule) -> dict[str, Tensor]:
     constants: dict[str, Tensor] = {}
     for node in traced.graph.find_nodes(op="get_attr"):
         if isinstance(value := getattr(traced, node.target), Tensor):
+            if isinstance(value, FakeTensor):
+                raise ExportError(
+                    "torch's trace loses one of its tensors, as it does through .data"
+                )
             inputs: list[Node] = traced.graph.find_nodes(op="placeholder")
             with (
                 traced.graph.inserting_after(inputs[-1])

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from recfuse._lowering.exporting import Flat, export, general_export, in_eval_mode, tensors_of
+from recfuse._lowering.exporting import Flat, export, general_export, tensors_of
 from recfuse._lowering.inputs import Demands
 from recfuse._lowering.program import Variant, lower
 from recfuse._lowering.small_requests import Sample, small_requests
@@ -36,12 +37,13 @@ _MOST_VARIANTS = 8
 def from_eager(module: nn.Module, requests: list[Any]) -> Lowered:
     """Exports it in eval mode. Where a sample or a size of 1 takes another path, it exports that too."""
     calls = [_call_of(request, module) for request in requests]
-    model = Flat(in_eval_mode(module), calls[0])
+    model = Flat(module, calls[0])
     samples = list(map(model.arguments_for, calls))
     example = max(samples, key=lambda sample: sum(each.numel() for each in tensors_of(sample)))
     program = general_export(model, example, samples)
     warn_of_surprises(program)
     trials = _Trials(model, program, example)
+    trials.refuse_hidden_state()
     probes = [
         (sample, answer)
         for sample in (*samples, *trials.small())
@@ -78,6 +80,7 @@ def from_eager(module: nn.Module, requests: list[Any]) -> Lowered:
                 "Samples may differ only in their tensors; or else script the model, or use "
                 'torch.compile(model, backend="recfuse").'
             )
+    model.reset()
     return Lowered(
         lowered, samples, model.layouts.as_files(), None if trials.state else model.model
     )
@@ -85,9 +88,10 @@ def from_eager(module: nn.Module, requests: list[Any]) -> Lowered:
 
 def _call_of(sample: Any, model: nn.Module) -> Call:
     signature = inspect.signature(model.forward)
-    if not isinstance(sample, Mapping) or not sample.keys() <= signature.parameters.keys():
+    try:
+        bound = signature.bind(**sample)
+    except TypeError:  # it names no arguments
         return (tuple(sample) if isinstance(sample, tuple) else (sample,)), {}
-    bound = signature.bind(**sample)
     # So that an argument after one that is left out keeps its position.
     if bound.kwargs:
         bound.apply_defaults()
@@ -136,17 +140,29 @@ class _Trials:
 
     def answer(self, sample: Sample) -> list[Any] | None:
         """None if it raises."""
+        self._model.reset()
         try:
             return outcome(self._model, (sample, {}), self.state)
         except Exception:
             return None
 
+    def refuse_hidden_state(self) -> None:
+        first = self.answer(self._example)
+        if first is not None and difference(self._model, self._example, first, self.state):
+            raise ExportError(
+                "a second call gives another answer, through state that torch.export does not see. "
+                "Keep it in a buffer and write to that in place, or script the model."
+            )
+
     def small(self) -> list[Sample]:
-        results = [each for each in tensors_of(self.answer(self._example)) if each.dim() > 0]
         leaves = pytree.tree_leaves(self._example)
         places = [place for own in _places_of_symbols(self._program).values() for place in own]
-        widths = {leaves[i].size(1) for i, d in places if d == 1} - {0, 1}
-        return list(small_requests(self._example, len(results[0]) if results else 0, widths))
+        widths = {(d, leaves[i].size(d)) for i, d in places if d > 0 and leaves[i].size(d) > 1}
+        # The batch is the first size of a result, or the commonest of the request.
+        rows = [len(each) for each in tensors_of(self._example) if each.dim() > 0]
+        results = [len(each) for each in tensors_of(self.answer(self._example)) if each.dim() > 0]
+        batches = {*results[:1], *statistics.multimode(rows)[:2]} - {0, 1}
+        return list(small_requests(self._example, batches, widths))
 
     def needless_for(self, probe: Sample, answer: list[Any]) -> list[str]:
         """Export rules out sizes of 1 wherever torch's own code would pick other strides for them."""
@@ -171,6 +187,7 @@ class _Trials:
 
     def _calls_for(self, sample: Sample) -> list[Any]:
         recorder = _CallRecorder()
+        self._model.reset()
 
         def recorded(*arguments: Any) -> Any:
             with recorder:
@@ -187,6 +204,7 @@ class _Trials:
 
         # The comparison is loose enough for a sum over the values in another order.
         first = self.answer(self._example)
+        self._model.reset()
         return first is None or bool(
             difference(self._model, reordered(self._example), first, self.state)
         )

@@ -4,8 +4,10 @@ import copy
 import inspect
 import itertools
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -23,17 +25,25 @@ def tensors_of(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def in_eval_mode(model: nn.Module) -> nn.Module:
-    """The model itself, unless it is in training mode. Then a copy, on the same tensors."""
-    if not model.training:
-        return model
+def private_copy(model: nn.Module) -> nn.Module:
+    """On the same tensors, and in eval mode. Running it leaves the model's attributes as they are."""
+    copies = {
+        id(each): object.__new__(type(each))
+        for each in model.modules()
+        if not isinstance(each, torch.jit.ScriptModule)
+    }
 
-    def copied(module: nn.Module) -> nn.Module:
-        own = copy.copy(module)
-        own._modules = {name: each and copied(each) for name, each in module._modules.items()}
-        return own
+    def own(value: Any) -> Any:
+        if isinstance(value, MethodType) and id(value.__self__) in copies:
+            return MethodType(value.__func__, copies[id(value.__self__)])
+        if type(value) in (dict, OrderedDict):
+            return type(value)((key, own(item)) for key, item in value.items())
+        return list(map(own, value)) if type(value) is list else copies.get(id(value), value)
 
-    return copied(model).eval()
+    for each in model.modules():
+        if id(each) in copies:
+            vars(copies[id(each)]).update(own(dict(vars(each))))
+    return own(model).eval() if model.training else own(model)
 
 
 class Flat(nn.Module):
@@ -43,8 +53,13 @@ class Flat(nn.Module):
 
     def __init__(self, model: nn.Module, example: Call) -> None:
         super().__init__()
-        self.model, self.training = model, False
+        self._given, self.training = [model], False
+        self.reset()
         names = _names_of(model, len(example[0]))
+        if len(names) < len(example[0]):
+            raise ExportError(
+                f"a sample has {len(example[0])} arguments, but forward takes {names}"
+            )
         given = dict(zip(names, example[0], strict=True)) | example[1]
         try:
             layouts = {name: layout_of(each) for name, each in given.items() if not has_type(each)}
@@ -53,7 +68,15 @@ class Flat(nn.Module):
                 f"cannot lower the arguments, since {error}. Pass tensors, containers, "
                 "dataclasses or TorchRec's jagged tensors."
             ) from error
-        self.layouts = Layouts(list(given), layouts)
+        declared = inspect.signature(model.forward).parameters
+        defaults = {
+            name: value
+            for name, value in given.items()
+            if name in declared
+            and isinstance(value, bool | int | float | str | None)
+            and value is declared[name].default
+        }
+        self.layouts = Layouts(list(given), layouts, defaults=defaults)
         self.positional = len(names)
         # Export takes the names of the arguments from here.
         parameters = [
@@ -65,6 +88,10 @@ class Flat(nn.Module):
 
         forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         self.forward = forward
+
+    def reset(self) -> None:
+        """Undoes what a call has assigned."""
+        self.model = private_copy(self._given[0])
 
     def arguments_for(self, call: Call) -> tuple[Any, ...]:
         named = [
@@ -137,6 +164,7 @@ def export(model: Flat, example: tuple[Any, ...], dynamic: Any) -> ExportedProgr
     # Export would take two inputs that are one tensor to be so always.
     arguments = pytree.tree_map_only(Tensor, Tensor.clone, example)
     numbers = itertools.count()
+    model.reset()
 
     def shape_of(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

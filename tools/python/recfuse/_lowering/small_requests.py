@@ -39,20 +39,21 @@ def first_row(sample: Sample, batch: int) -> Sample:
     return pytree.tree_unflatten(list(map(shrunk, leaves)), spec)
 
 
-def first_position(sample: Sample, width: int) -> Sample:
+def first_position(sample: Sample, d: int, width: int) -> Sample:
     def shrunk(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and leaf.dim() > 1 and leaf.size(1) == width:
-            return leaf[:, :1].clone(memory_format=torch.contiguous_format)
+        if isinstance(leaf, Tensor) and leaf.shape[d : d + 1] == (width,):
+            return leaf.narrow(d, 0, 1).clone(memory_format=torch.contiguous_format)
         is_length = _are_integers(leaf) and leaf.numel() > 0 and leaf.max() <= width
         return leaf.clamp_max(1) if is_length else leaf
 
     return pytree.tree_map(shrunk, sample)
 
 
-def small_requests(sample: Sample, batch: int, widths: set[int]) -> Iterator[Sample]:
-    """They are guesses, which the model may refuse."""
-    for request in (sample, *(first_position(sample, width) for width in sorted(widths))):
+def small_requests(
+    sample: Sample, batches: set[int], widths: set[tuple[int, int]]
+) -> Iterator[Sample]:
+    """A width comes with its dimension. These are guesses, which the model may refuse."""
+    for request in (sample, *(first_position(sample, *width) for width in sorted(widths))):
         if request is not sample:
             yield request
-        if batch > 1:
-            yield first_row(request, batch)
+        yield from (first_row(request, batch) for batch in sorted(batches))

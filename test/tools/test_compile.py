@@ -56,6 +56,19 @@ def test_each_batch_is_served_in_the_steps(mode, breaks):
             fast(request + 30)
 
 
+@pytest.mark.parametrize("by_freezing", [False, True])
+def test_weights_that_dynamo_keeps_in_the_graph_are_fused_and_followed(by_freezing):
+    model, request = Ranker().eval(), ids(5)
+    if not by_freezing:
+        torch._dynamo.mark_static_address(model.layers[1].running_mean, guard=True)
+    with torch._inductor.config.patch(freezing=by_freezing):
+        fast = compiled(model)
+        for _ in range(2):
+            assert_close(in_steps(fast, request), model(request))
+            model.layers[1].running_mean.add_(1)
+            model.head.weight.mul_(2)
+
+
 def test_weights_are_followed_and_modules_keep_their_own():
     model, other, request = Ranker().eval(), Ranker().eval(), ids(5)
     fast, second = compiled(model), compiled(other)

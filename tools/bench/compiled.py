@@ -27,9 +27,10 @@ def compiled(model: nn.Module, backend: str) -> Callable[..., Any]:
     return torch.compile(calls[backend], backend=backend)
 
 
-def seconds_of(call: Callable[[], object]) -> float:
+def seconds_to_compile(call: Callable[[], object], backend: str) -> float:
     start = time.perf_counter()
-    call()
+    with torch._inductor.config.patch(freezing=backend == "inductor"):
+        call()
     return time.perf_counter() - start
 
 
@@ -44,7 +45,9 @@ def measure(name: str, settings: Settings) -> Lineup:
         calls = {
             each: compiled(case.model, each) for each in BACKENDS[: 1 if settings.quick else 2]
         }
-        first = {each: seconds_of(partial(call, request)) for each, call in calls.items()}
+        first = {
+            each: seconds_to_compile(partial(call, request), each) for each, call in calls.items()
+        }
         lineup.ways = {each: in_python(call) for each, call in calls.items()}
         times = dict.fromkeys(BACKENDS, float("inf")) | lineup.race(
             batch, (request,), settings.seconds
@@ -64,6 +67,5 @@ def through_compile(settings: Settings) -> None:
     with (
         tempfile.TemporaryDirectory() as cache,
         patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
-        torch._inductor.config.patch(freezing=True),
     ):
         print_failures([measure(name, settings) for name in names])

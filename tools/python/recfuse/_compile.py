@@ -112,10 +112,11 @@ class _Compiled:
         self._has_failed = False
         self._lock = threading.Lock()
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *given: Any) -> Any:
+        inputs = given + self._lowered.held
         key = tuple(map(Tensor.data_ptr, self._weights_in(inputs)))
         rewrite = self._rewrites.get(key) or self._rewrite_for(key, inputs)
-        return rewrite(self._arguments_in(inputs)) if rewrite else self._graph.forward(*inputs)
+        return rewrite(self._arguments_in(inputs)) if rewrite else self._graph.forward(*given)
 
     def _rewrite_for(self, key: tuple[int, ...], inputs: Sequence[Any]) -> _Rewrite | None:
         with self._lock:

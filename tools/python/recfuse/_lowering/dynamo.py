@@ -1,6 +1,8 @@
 """A graph from torch.compile as a TorchScript module. Dynamo's own guards check its inputs."""
 
+import copy
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -79,10 +81,14 @@ class DynamoGraph:
     """Raises ExportError for a graph that cannot be lowered."""
 
     def __init__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> None:
+        graph = GraphModule(graph, copy.deepcopy(graph.graph))
+        # With Inductor's freezing on, or at a static address, a weight is a part of the graph.
+        self.held = tuple(_lift_tensors(graph, "recfuse_weight").values())
+        graph.recompile()
         _refuse_what_only_torch_can_run(graph)
         _fix_floats()
         traced, examples = _traced(graph), _examples_of(graph)
-        self._constants = _lift_constants(traced)
+        self._constants = _lift_tensors(traced, "recfuse_constant")
         nodes = traced.graph.find_nodes(op="placeholder")
         given = graph.graph.find_nodes(op="placeholder")
         writes = any(map(may_be_written, nodes))
@@ -90,10 +96,10 @@ class DynamoGraph:
         def is_weight(i: int) -> bool:
             # A rewrite would write to a copy of its own.
             is_static = given[i].meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-            is_own = isinstance(example_inputs[i], nn.Parameter) or is_static
-            return bool(is_own) and not (writes and may_be_written(nodes[i]))
+            is_own = i >= len(example_inputs) or isinstance(example_inputs[i], nn.Parameter)
+            return bool(is_own or is_static) and not (writes and may_be_written(nodes[i]))
 
-        # Positions among the graph's inputs.
+        # Positions among the graph's inputs, which `held` follows.
         self.weights = list(filter(is_weight, range(len(given))))
         self._names = [str(given[i].target) for i in self.weights]
         sizes = {
@@ -129,11 +135,11 @@ class DynamoGraph:
         return scripted(self._source, self._declared, state, self._constants)
 
 
-def _lift_constants(traced: GraphModule) -> dict[str, Tensor]:
+def _lift_tensors(traced: GraphModule, prefix: str) -> dict[str, Tensor]:
     """They become its last inputs."""
     constants: dict[str, Tensor] = {}
     for node in traced.graph.find_nodes(op="get_attr"):
-        if isinstance(value := getattr(traced, node.target), Tensor):
+        if isinstance(value := attrgetter(node.target)(traced), Tensor):
             if isinstance(value, FakeTensor):
                 raise ExportError(
                     "torch's trace loses one of its tensors, as it does through .data"
@@ -144,7 +150,7 @@ def _lift_constants(traced: GraphModule) -> dict[str, Tensor]:
                 if inputs
                 else traced.graph.inserting_before(None)
             ):
-                lifted = traced.graph.placeholder(f"recfuse_constant{len(constants)}")
+                lifted = traced.graph.placeholder(f"{prefix}{len(constants)}")
             lifted.meta, constants[lifted.name] = node.meta, value
             node.replace_all_uses_with(lifted)
             traced.graph.erase_node(node)

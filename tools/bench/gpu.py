@@ -55,10 +55,11 @@ def peak_megabytes(way: Way) -> float:
 def measure(batch: int, task: Task, device: str) -> None:
     ours, oracle, *_ = task.ways.values()
     torch.testing.assert_close(ours(), oracle(), rtol=1e-5, atol=1e-5)
-    copied = torch.zeros(task.moved_bytes // 2, dtype=torch.uint8, device=device)
-    ways = task.ways | {"copy": lambda: [copied.clone()]}
     on_gpu = device == "cuda"
-    peaks = {name: f"{peak_megabytes(way):,.1f}" if on_gpu else "-" for name, way in ways.items()}
+    peaks = {name: f"{peak_megabytes(way):,.1f}" for name, way in task.ways.items() if on_gpu}
+    # Zeros may move faster than data.
+    copied = torch.randn(task.moved_bytes // 8, device=device)
+    ways = task.ways | {"copy": lambda: [copied.clone()]}
     timers = {
         name: device_timer(way)
         if on_gpu and (name == "copy" or not task.reads_back)
@@ -76,7 +77,8 @@ def measure(batch: int, task: Task, device: str) -> None:
         print(
             f"| {task.name} | {batch} | {task.moved_bytes / 1e6:,.1f} | {name} "
             f"| {statistics.median(host[name]):,.1f} | {median:,.1f} "
-            f"| {median / medians['recfuse']:.2f}x | {medians['copy'] / median:.0%} | {peaks[name]} |",
+            f"| {median / medians['recfuse']:.2f}x | {medians['copy'] / median:.0%} "
+            f"| {peaks.get(name, '-')} |",
             flush=True,
         )
 

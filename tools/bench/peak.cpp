@@ -49,7 +49,8 @@ extern "C" int64_t multiplyBytes(int64_t rounds, bool hasVnni) {
     for (Floats& sum : sums) {
       Floats pairs;
       asm volatile("vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0"
-                   : "+v"(sum), "=&v"(pairs) : "v"(any));
+                   : "+v"(sum), "=&v"(pairs)
+                   : "v"(any));
     }
   }
   return rounds * kSums * kLanes * 8;

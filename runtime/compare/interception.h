@@ -13,7 +13,7 @@ namespace recfuse {
 // are those that the op makes.
 using OpHandler = std::function<void(const c10::OperatorHandle& op, torch::jit::Stack& stack)>;
 
-class RECFUSE_API Interception {
+class Interception {
  public:
   explicit Interception(OpHandler handler);
   Interception(const Interception&) = delete;

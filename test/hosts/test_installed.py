@@ -142,19 +142,27 @@ def test_only_the_public_api_is_exported(installed):
         ).splitlines()
         return {line.split(maxsplit=2)[2].split("(")[0].split("[")[0] for line in lines}
 
-    assert exported("librecfuse.so") == set()
+    # With this class, librecfuse_rewrite.so tries which layers it may round.
+    owners = {name.rpartition("::")[0] for name in exported("librecfuse.so")}
+    assert owners == {"recfuse::rows::PrecisionTrial"}
     headers = "".join(path.read_text() for path in (installed / "prefix" / "include").rglob("*.h"))
     assert "recfuse::optimize" in exported("librecfuse_rewrite.so")
     # The command and the Python package link the passes from this library, and need a few helpers.
     helpers = {
         "Builder",
+        "Runner",
         "StateCopier",
         "allNodes",
         "asTorchRunsIt",
         "countNodes",
+        "elementsOf",
         "forEachChild",
         "hasTrait",
         "inEvalMode",
+        "judgeChanges",
+        "pairUp",
+        "toleranceOf",
+        "whereEqual",
     }
     unlisted = [
         name for name in exported("librecfuse_rewrite.so") if name.split("::")[-1] not in headers

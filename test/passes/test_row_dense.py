@@ -194,12 +194,13 @@ def test_temporaries_do_not_grow_with_the_batch():
 
 
 @pytest.mark.parametrize("dtype, folds", [(torch.double, True), (torch.bfloat16, False)])
-def test_other_dtypes_keep_torchs_layers_and_fold_batch_norm_if_precise(dtype, folds):
+def test_layers_left_to_torch_fold_batch_norm_only_in_a_precise_dtype(dtype, folds):
     model, x = layers(8, 16).to(dtype), torch.randn(5, 8, dtype=dtype)
     script = torch.jit.script(model)
-    ops = recfuse.explain(script, [(x,)])["fast_path"]
+    skip = ["fuse_dense"] if dtype == torch.bfloat16 else []
+    ops = recfuse.explain(script, [(x,)], skip=skip)["fast_path"]
     assert ("aten::linear" in ops, "aten::batch_norm" in ops) == (True, not folds)
-    fast = reloaded(recfuse.optimize(script, [(x,)], check=False))
+    fast = reloaded(recfuse.optimize(script, [(x,)], skip=skip, check=False))
     for each in (fast, model):
         each.state_dict()["1.running_mean"].add_(1)
     torch.testing.assert_close(fast(x), model(x), rtol=0.02, atol=0.02)

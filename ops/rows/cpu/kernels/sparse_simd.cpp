@@ -43,7 +43,7 @@ RECFUSE_INLINE void listTerms(const float* row, int64_t from, int64_t end, List&
     const uint64_t& lanes = kLaneLists.of[set];
     store(list.values + count,
           _mm256_permutevar8x32_ps(values, _mm256_cvtepu8_epi32(_mm_loadu_si64(&lanes))));
-    store(list.places + count, lanes + from * 0x0101010101010101);
+    store(list.places + count, lanes + static_cast<uint64_t>(from) * 0x0101010101010101U);
     count += __builtin_popcount(set);
   }
 #endif

@@ -75,9 +75,11 @@ class Layer:
         return eval(self.input, {"torch": torch, "a": request[0], "user": request[1]}).double()
 
     def assert_within_bound(self, answer, expected, request, usual):
-        x, weight = self.inputs_of(usual), self.weight.double().t()
+        given, weight = self.inputs_of(request), self.weight.double().t()
+        # A tiny input that was made large may still be no outlier, and is rounded with the rest.
+        x = torch.where(given.abs() <= 32 * self.columns, given, self.inputs_of(usual))
         deviation = (x.square() @ weight.square()).sqrt() + (x @ weight).abs()
-        rounding = 1e-5 * (self.inputs_of(request).abs() @ weight.abs() + self.bias.abs())
+        rounding = 1e-5 * (given.abs() @ weight.abs() + self.bias.abs())
         errors = ((answer - expected).abs() - rounding).clamp_min(0) / (deviation + 1e-30)
         most, typical = BOUNDS[self.precision]
         assert errors.max() <= most, f"an error of {errors.max():.3g} in {self.precision}"

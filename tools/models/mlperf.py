@@ -7,11 +7,10 @@ Tables stop at `most_rows`; the benchmark's own have up to 40 million. It is no 
 
 import torch
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.fx import Tracer
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.models.dlrm import DLRM_DCN
 
-from tools.models.public_models import CRITEO_SPARSE, Case, randomize
+from tools.models.public_models import CRITEO_SPARSE, Case, ServedDlrm, randomize
 
 ROWS = [
     *(40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10),
@@ -30,16 +29,7 @@ def dlrm_v2(most_rows: int = 20000) -> Case:
     top = [1024, 1024, 512, 256, 1]
     dlrm = DLRM_DCN(EmbeddingBagCollection(tables), 13, [512, 256, 128], top, 3, 512)
 
-    class Served(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.dlrm = dlrm
-
-        def forward(self, request: dict[str, Tensor]) -> Tensor:
-            sparse = KeyedJaggedTensor(CRITEO_SPARSE, request["values"], lengths=request["lengths"])
-            return self.dlrm(request["dense"], sparse).sigmoid()
-
-    class FixedBags(Served):
+    class FixedBags(ServedDlrm):
         """Plain lookups in place of the KeyedJaggedTensor. Right only for the lengths in BAGS."""
 
         def forward(self, request: dict[str, Tensor]) -> Tensor:
@@ -59,10 +49,6 @@ def dlrm_v2(most_rows: int = 20000) -> Case:
         lengths = torch.tensor(BAGS).repeat_interleave(batch)
         return {"dense": torch.rand(batch, 13), "values": torch.cat(ids), "lengths": lengths}
 
-    model = Served().eval()
+    model = ServedDlrm(dlrm).eval()
     randomize(model)
-
-    def script() -> torch.jit.ScriptModule:
-        return torch.jit.script(torch.fx.GraphModule(model, Tracer().trace(model))).eval()
-
-    return Case(model, request, script, FixedBags().eval())
+    return Case(model, request, model.script, FixedBags(dlrm).eval())

@@ -231,6 +231,19 @@ def torchfm_deepfm() -> Case:
 # TorchRec: a KeyedJaggedTensor, with Criteo's one id for each feature.
 
 
+class ServedDlrm(nn.Module):
+    def __init__(self, dlrm: DLRM) -> None:
+        super().__init__()
+        self.dlrm = dlrm
+
+    def forward(self, request: dict[str, Tensor]) -> Tensor:
+        sparse = KeyedJaggedTensor(CRITEO_SPARSE, request["values"], lengths=request["lengths"])
+        return self.dlrm(request["dense"], sparse).sigmoid()
+
+    def script(self) -> torch.jit.ScriptModule:
+        return torch.jit.script(torch.fx.GraphModule(self, Tracer().trace(self))).eval()
+
+
 @case
 def torchrec_dlrm() -> Case:
     tables = [
@@ -240,16 +253,7 @@ def torchrec_dlrm() -> Case:
     # The layers of facebookresearch/dlrm's Criteo Kaggle run.
     dlrm = DLRM(EmbeddingBagCollection(tables), 13, [512, 256, 64, WIDTH], [512, 256, 1])
 
-    class Served(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.dlrm = dlrm
-
-        def forward(self, request: dict[str, Tensor]) -> Tensor:
-            sparse = KeyedJaggedTensor(CRITEO_SPARSE, request["values"], lengths=request["lengths"])
-            return self.dlrm(request["dense"], sparse).sigmoid()
-
-    class OneHot(Served):
+    class OneHot(ServedDlrm):
         """Plain lookups in place of the KeyedJaggedTensor. Right only when every length is 1."""
 
         def forward(self, request: dict[str, Tensor]) -> Tensor:
@@ -265,9 +269,5 @@ def torchrec_dlrm() -> Case:
         lengths = torch.ones(26 * batch, dtype=torch.int64)
         return {"dense": torch.rand(batch, 13), "values": ids(26 * batch), "lengths": lengths}
 
-    model = Served()
-
-    def script() -> torch.jit.ScriptModule:
-        return torch.jit.script(torch.fx.GraphModule(model, Tracer().trace(model))).eval()
-
-    return Case(model, request, script, OneHot().eval())
+    model = ServedDlrm(dlrm)
+    return Case(model, request, model.script, OneHot(dlrm).eval())

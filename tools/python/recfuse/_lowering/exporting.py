@@ -16,7 +16,7 @@ from torch.export import Dim, ExportedProgram, _patches
 from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
-from recfuse._lowering.source import ExportError, has_type
+from recfuse._lowering.source import ExportError, bad_arguments, has_type
 from recfuse._lowering.taking import Call, gist
 from recfuse._structures import Layouts, layout_of, rebuilt, tensors_in
 
@@ -64,10 +64,7 @@ class Flat(nn.Module):
         try:
             layouts = {name: layout_of(each) for name, each in given.items() if not has_type(each)}
         except TypeError as error:
-            raise ExportError(
-                f"cannot lower the arguments, since {error}. Pass tensors, containers, "
-                "dataclasses or TorchRec's jagged tensors."
-            ) from error
+            raise bad_arguments(error) from error
         declared = inspect.signature(model.forward).parameters
         defaults = {
             name: value

@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from recfuse._lowering.source import ExportError, has_type, type_of
+from recfuse._lowering.source import bad_arguments, has_type, type_of
 from recfuse._lowering.trees import unflattened
 from recfuse._structures import Layout, Shell, layout_of, parts_of, tensors_in
 
@@ -72,10 +72,7 @@ class Parameters:
             trees = dict(zip(names, positional, strict=False)) | named
             self.trees = {name: self._typed(name, tree) for name, tree in trees.items()}
         except TypeError as error:
-            raise ExportError(
-                f"cannot lower the arguments, since {error}. Pass tensors, containers, "
-                "dataclasses or TorchRec's jagged tensors."
-            ) from error
+            raise bad_arguments(error) from error
 
     def _typed(self, name: str, tree: Any) -> Any:
         # Conditions say args[0] for the first of *args, which the signature calls args_0.

@@ -150,3 +150,10 @@ class Source:
     def require(self, condition: str, message: str, node: Node | None = None) -> None:
         with self.block(f"if not ({condition})", node):
             self.add(f"raise RuntimeError({quoted(message)})", node)
+
+
+def bad_arguments(cause: TypeError) -> ExportError:
+    return ExportError(
+        f"cannot lower the arguments, since {cause}. Pass tensors, containers, "
+        "dataclasses or TorchRec's jagged tensors."
+    )

@@ -21,9 +21,9 @@ if(TARGET recfuse_quick_call)
 endif()
 set_target_properties(${installed} PROPERTIES INSTALL_RPATH "${rpath}")
 
-install(FILES ops/export.h ops/precision.h DESTINATION include/recfuse/ops)
+install(FILES ops/counters.h ops/export.h ops/precision.h DESTINATION include/recfuse/ops)
 install(FILES passes/optimize.h passes/report.h DESTINATION include/recfuse/passes)
-install(FILES runtime/model_file.h runtime/predictor.h runtime/recfuse.h runtime/requests.h
+install(FILES runtime/model_file.h runtime/predictor.h runtime/recfuse.h runtime/requests.h runtime/tables.h
         DESTINATION include/recfuse/runtime)
 install(FILES runtime/recfuse.h DESTINATION include/recfuse)
 

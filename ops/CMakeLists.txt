@@ -4,7 +4,8 @@ file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS *_simd.cpp)
 file(GLOB cuda_sources CONFIGURE_DEPENDS */*.cu)
 file(GLOB plans CONFIGURE_DEPENDS */*_plan.cpp rows/ir/*.cpp rows/import/*.cpp rows/optimize/*.cpp
      rows/cpu/schedule/*.cpp)
-list(APPEND plans core/plan_text.cpp offsets/scan_reference.cpp request/request_probe.cpp weights/digest.cpp)
+list(APPEND plans core/plan_text.cpp offsets/scan_reference.cpp request/guard_words.cpp
+     request/request_probe.cpp weights/digest.cpp)
 list(TRANSFORM plans PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/" REGEX "^[^/]")
 list(REMOVE_ITEM sources ${simd_sources} ${plans})
 list(FILTER sources EXCLUDE REGEX "/(fb_ops|device_grid)\\.cpp$")

@@ -8,7 +8,6 @@
 #include "passes/fusions/fusions.h"
 #include "passes/ir/inlining.h"
 #include "passes/module/finishing.h"
-#include "passes/specializer/specializer.h"
 
 namespace recfuse {
 namespace {
@@ -158,8 +157,9 @@ std::shared_ptr<Graph> Pipeline::prepare(const jit::Method& method, Remarks& rem
 }
 
 void Pipeline::specialize(Graph& source, const std::vector<Request>& samples, DeviceRule device,
-                          const SharedParts& shared, const Finish& finish) const {
-  SpecializerOptions options{.unroll = runs(kSpecialize)};
+                          const SharedParts& shared, const Finish& finish,
+                          bool labelsTensors) const {
+  SpecializerOptions options{.unroll = runs(kSpecialize), .labelsTensors = labelsTensors};
   Distrust distrust{.autocast = options_.stockOps ||
                                 std::ranges::any_of(allNodes(source.block()), isAutocast)};
   Remarks giveUps;
@@ -186,7 +186,7 @@ void Pipeline::specialize(Graph& source, const std::vector<Request>& samples, De
     if (shared.state.revision() != trusted) throw TrustWithdrawn();
     if (!sound) continue;
     removeDeadCode(*specialized.graph, facts);
-    return finish(specialized.graph, facts, remarks);
+    return finish(specialized, facts, remarks);
   }
 }
 
@@ -194,10 +194,20 @@ void Pipeline::findWrites(Graph& source, const SharedParts& shared) const {
   specialize(source, {}, DeviceRule::Any, shared, [](const auto&...) {});
 }
 
+Specialized Pipeline::survey(Graph& source, const std::vector<Request>& samples,
+                             const SharedParts& shared) const {
+  Specialized result;
+  specialize(
+      source, samples, DeviceRule::Cpu, shared,
+      [&](const Specialized& made, Facts&, Remarks&) { result = made; }, /*labelsTensors=*/true);
+  return result;
+}
+
 Version Pipeline::run(Graph& source, const std::vector<Request>& samples, const Rounding& rounding,
                       DeviceRule device, const SharedParts& shared) const {
   Version version;
-  const auto fuse = [&](const std::shared_ptr<Graph>& graph, Facts& facts, Remarks& remarks) {
+  const auto fuse = [&](const Specialized& specialized, Facts& facts, Remarks& remarks) {
+    const std::shared_ptr<Graph>& graph = specialized.graph;
     const bool lints = sizeOf(*graph) <= kMaxLintedNodes;
     const PassSettings settings{samples,
                                 facts.assumptions().enabled() ? device : DeviceRule::Any,

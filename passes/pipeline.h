@@ -3,6 +3,7 @@
 
 #include "passes/fusions/rewriter.h"
 #include "passes/optimize.h"
+#include "passes/specializer/specializer.h"
 
 namespace recfuse {
 
@@ -42,15 +43,20 @@ class Pipeline {
   // Notes what the method could write to on any request, and makes nothing.
   void findWrites(Graph& source, const SharedParts& shared) const;
 
+  // The specialized graph with nothing fused, and with its labels.
+  Specialized survey(Graph& source, const std::vector<Request>& samples,
+                     const SharedParts& shared) const;
+
   bool dropsProfilerRanges() const;
 
  private:
-  using Finish = std::function<void(const std::shared_ptr<Graph>&, Facts&, Remarks&)>;
+  using Finish = std::function<void(const Specialized&, Facts&, Remarks&)>;
 
   bool runs(std::string_view pass) const;
   // Calls `finish` once the specializer's beliefs have all held.
   void specialize(Graph& source, const std::vector<Request>& samples, DeviceRule device,
-                  const SharedParts& shared, const Finish& finish) const;
+                  const SharedParts& shared, const Finish& finish,
+                  bool labelsTensors = false) const;
 
   const OptimizeOptions& options_;
 };

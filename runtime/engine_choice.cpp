@@ -6,14 +6,11 @@
 
 #include "passes/ir/remarks.h"
 #include "passes/rules/effects.h"
+#include "runtime/fast_path.h"
 #include "runtime/vetted_kernels.h"
 
 namespace recfuse {
 namespace {
-
-bool isGuard(const Node* node) {
-  return node->kind() == c10::prim::If && isOp(node->input()->node(), "recfuse::request_matches");
-}
 
 // One branch is empty, and the other raises.
 bool isCheck(Node* node) {
@@ -48,24 +45,6 @@ std::string placeOf(const Node* node) {
 }
 
 }  // namespace
-
-std::shared_ptr<Graph> fastPathOf(const jit::Module& module) {
-  std::shared_ptr<Graph> graph = module.get_method("forward").graph()->copy();
-  const auto wrapResult = [](Block* block) {
-    block->replaceOutput(0, Builder(block->return_node()).tuple(block->outputs()));
-    return block->outputs()[0]->type();
-  };
-  Node* choice = graph->outputs()[0]->node();
-  if (!isGuard(choice) || choice->outputs().size() != 1) {
-    wrapResult(graph->block());
-    return graph;
-  }
-  choice->output()->setType(c10::OptionalType::create(wrapResult(choice->blocks()[0])));
-  choice->eraseBlock(1);
-  Block* miss = choice->addBlock();
-  miss->registerOutput(Builder(miss->return_node()).constant(IValue()));
-  return graph;
-}
 
 std::optional<std::string> objectionToStaticRuntime(Graph& graph, bool cautious) {
   const std::vector<Node*> nodes = allNodes(graph.block());

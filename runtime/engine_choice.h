@@ -8,9 +8,6 @@
 
 namespace recfuse {
 
-// A copy of forward that returns its result in a tuple, or None if the request misses the guard.
-std::shared_ptr<torch::jit::Graph> fastPathOf(const torch::jit::Module& module);
-
 // Why Static Runtime cannot run the graph, or with `cautious`, should not.
 std::optional<std::string> objectionToStaticRuntime(torch::jit::Graph& graph, bool cautious);
 

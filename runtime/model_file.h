@@ -24,6 +24,9 @@ RECFUSE_API ModelFile loadModel(const std::filesystem::path& path, c10::Device d
 // Whether the file is of torch.export, which loadModel refuses.
 RECFUSE_API bool isExportedProgram(const std::filesystem::path& path);
 
+// Whether this torch and this machine have the device.
+RECFUSE_API bool isAvailable(c10::Device device);
+
 // A module on the CPU, or its copy on another device. Module::to() moves only parameters and
 // buffers.
 RECFUSE_API torch::jit::Module movedTo(const torch::jit::Module& module, c10::Device device);

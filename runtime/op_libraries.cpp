@@ -53,13 +53,17 @@ void loadInstalledFbgemm() {
   loadOpLibrary(package);
 }
 
-void requireDevice(c10::Device device) {
-  if (device.is_cpu()) return;
+bool isAvailable(c10::Device device) {
+  if (device.is_cpu()) return true;
   if (!device.is_cuda())
     throw Error(fmt::format("device '{}' is not supported. Use cpu or cuda.", device.str()));
   loadOpLibrary(torchLibraryFolder() / "libtorch.so");
   const auto& hooks = at::detail::getCUDAHooks();
-  if (!hooks.hasCUDA() || device.index() >= hooks.deviceCount()) {
+  return hooks.hasCUDA() && device.index() < hooks.deviceCount();
+}
+
+void requireDevice(c10::Device device) {
+  if (!isAvailable(device)) {
     throw Error(fmt::format(
         "device '{}' is not available: this torch or this machine has no such GPU. Use cpu.",
         device.str()));

@@ -9,6 +9,7 @@
 #include "passes/analysis/module_state.h"
 #include "passes/module/state_copier.h"
 #include "passes/rewrite_module.h"
+#include "runtime/blank_requests.h"
 #include "runtime/compare/changes.h"
 
 namespace recfuse {
@@ -143,18 +144,7 @@ void remarkOnPrecision(Report& report, Precision precision, const Changes& chang
   }
 }
 
-}  // namespace
-
-Precision parsePrecision(std::string_view name) {
-  for (const Precision precision : {Precision::Float32, Precision::Bfloat16, Precision::Int8}) {
-    if (name == nameOf(precision)) return precision;
-  }
-  throw Error(fmt::format(
-      "there is no precision '{}'. The precisions are: float32, bfloat16, int8.", name));
-}
-
-Optimized optimize(const jit::Module& module, const OptimizeOptions& options) {
-  checkOptions(options);
+Optimized rewriteAndRound(const jit::Module& module, const OptimizeOptions& options) {
   Rounding rounding{options.precision};
   Optimized result = rewriteModule(module, options, rounding);
   if (options.precision == Precision::Float32) return result;
@@ -180,6 +170,23 @@ Optimized optimize(const jit::Module& module, const OptimizeOptions& options) {
   if (!rounding.kept.empty()) result = rewriteModule(module, options, rounding);
   setTolerance(result.module, tolerance);
   remarkOnPrecision(result.report, options.precision, *changes);
+  return result;
+}
+
+}  // namespace
+
+Precision parsePrecision(std::string_view name) {
+  for (const Precision precision : {Precision::Float32, Precision::Bfloat16, Precision::Int8}) {
+    if (name == nameOf(precision)) return precision;
+  }
+  throw Error(fmt::format(
+      "there is no precision '{}'. The precisions are: float32, bfloat16, int8.", name));
+}
+
+Optimized optimize(const jit::Module& module, const OptimizeOptions& options) {
+  checkOptions(options);
+  Optimized result = rewriteAndRound(module, options);
+  if (result.module._ivalue() != module._ivalue()) saveBlanks(result.module, options.samples);
   return result;
 }
 

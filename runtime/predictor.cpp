@@ -1,76 +1,86 @@
 #include "runtime/predictor.h"
 
+#include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/passes/freeze_module.h>
 
-#include <algorithm>
+#include <chrono>
 
+#include "ops/core/tally.h"
+#include "ops/weights/staged_weights.h"
 #include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
+#include "runtime/blank_requests.h"
 #include "runtime/compare/tolerance.h"
-#include "runtime/engine_choice.h"
+#include "runtime/engines.h"
+#include "runtime/fast_path.h"
 #include "runtime/model_file.h"
-#include "runtime/runtime_pool.h"
+#include "runtime/requests.h"
 #include "runtime/update_lock.h"
-#include "runtime/vetted_kernels.h"
-#include "runtime/weight_updates.h"
+#include "runtime/updates/weight_writes.h"
 
 namespace recfuse {
 namespace {
+
+// Static Runtime plans its memory on the first call, and scored items get their codes on the third.
+constexpr int kWarmUpCalls = 3;
 
 jit::Module frozen(const jit::Module& module) {
   return module.hasattr("training") ? jit::freeze_module(inEvalMode(module)) : module;
 }
 
-bool holdsNamedTuple(const TypePtr& type) {
-  const auto* tuple = type->castRaw<c10::TupleType>();
-  return (tuple != nullptr && tuple->name()) ||
-         std::ranges::any_of(type->containedTypes(), holdsNamedTuple);
-}
-
-const TypePtr& resultTypeOf(const jit::Method& method) {
-  return method.function().getSchema().returns()[0].type();
-}
-
-// Whether the graph makes a named tuple that the declared result does not show.
-bool hidesNames(Graph& graph, const TypePtr& result) {
-  return !holdsNamedTuple(result) && std::ranges::any_of(allNodes(graph.block()), [](Node* node) {
-    return node->kind() == c10::prim::TupleConstruct && holdsNamedTuple(node->output()->type());
-  });
-}
-
-// Static Runtime builds every tuple without its names.
-IValue withNames(const IValue& value, const TypePtr& type) {
-  if (value.isNone() || !holdsNamedTuple(type)) return value;
-  if (type->kind() == c10::TypeKind::OptionalType) return withNames(value, type->containedType(0));
-  if (const auto tuple = type->cast<c10::TupleType>()) {
-    std::vector<IValue> items;
-    for (const IValue& item : value.toTupleRef().elements())
-      items.push_back(withNames(item, tuple->containedType(items.size())));
-    return c10::ivalue::Tuple::createNamed(std::move(items), tuple);
-  }
-  if (type->kind() == c10::TypeKind::ListType) {
-    c10::impl::GenericList list(type->containedType(0));
-    for (const IValue& item : value.toListRef())
-      list.push_back(withNames(item, list.elementType()));
-    return list;
-  }
-  if (type->kind() != c10::TypeKind::DictType) return value;
-  const c10::impl::GenericDict dict = value.toGenericDict().copy();
-  for (const auto& entry : dict) entry.setValue(withNames(entry.value(), type->containedType(1)));
-  return dict;
-}
-
 }  // namespace
 
 struct Predictor::Parts {
+  // Returns a request that reached the fast path, with the module before it. Empty if none did.
+  jit::Stack warmUp(const Request& blank, c10::Device device) const {
+    // Zeros are in every table, but may be no valid length.
+    for (const int filler : {0, 1}) {
+      jit::Stack inputs = filledIn(blank, filler, device);
+      inputs.insert(inputs.begin(), module._ivalue());
+      if (warmUp(inputs)) return inputs;
+    }
+    return {};
+  }
+
+  bool warmUp(const jit::Stack& inputs) const {
+    for (int call = 0; call < kWarmUpCalls; ++call) {
+      if (!engines->warmUp(inputs)) return false;
+    }
+    return true;
+  }
+
+  const std::vector<Table>& tables() {
+    if (!foundTables) foundTables = findTables(module);
+    return *foundTables;
+  }
+
+  // Returns for how long it held requests back.
+  std::chrono::duration<double> write(const std::vector<WeightUpdate>& updates) {
+    StagedWeights staged(module);
+    const std::vector<WeightWrite> writes =
+        prepareWrites(module, updates, [&]() -> const auto& { return tables(); });
+    for (const WeightWrite& each : writes) {
+      if (const at::Tensor copy = staged.copyOf(each.target); copy.defined()) each.writeTo(copy);
+    }
+    staged.compute();
+    const auto alone = lock.forUpdate();
+    const auto start = std::chrono::steady_clock::now();
+    for (const WeightWrite& each : writes) each.apply();
+    staged.adopt();
+    return std::chrono::steady_clock::now() - start;
+  }
+
+  Tally tally;
   jit::Module module;
   Report report;
-  std::optional<jit::Method> forward;
-  std::unique_ptr<RuntimePool> pool;
-  // Auto gives Static Runtime only code that can safely run again.
-  bool retries = false;
-  std::string note;
+  const c10::FunctionSchema* schema = nullptr;
+  std::unique_ptr<Engines> engines;
+  // A small request that runs after each update.
+  jit::Stack warming;
   UpdateLock lock;
+  std::mutex updating;
+  std::optional<std::vector<Table>> foundTables;
 };
 
 Predictor::Predictor(const std::filesystem::path& path, const PredictorOptions& options)
@@ -103,27 +113,37 @@ Predictor::Predictor(const jit::Module& module, const PredictorOptions& options)
   } catch (const std::exception& failure) {
     refusal = "torch cannot freeze the model: " + briefMessage(failure);
   }
-  parts.forward = parts.module.get_method("forward");
-
   if (!options.device.is_cpu()) refusal = "Static Runtime plans CPU memory only";
-  if (options.engine == Engine::Interpreter) refusal = "as asked";
-  try {
-    if (!refusal) {
-      const bool cautious = options.engine == Engine::Auto;
-      const std::shared_ptr<Graph> planned = fastPathOf(parts.module);
-      refusal = objectionToStaticRuntime(*planned, cautious);
-      if (!refusal && cautious && hidesNames(*planned, resultTypeOf(*parts.forward)))
-        refusal = "Static Runtime would lose the names of a prim::TupleConstruct";
-      if (!refusal && isExact(parts.module)) keepInterpretersBits(*planned);
-      if (!refusal) parts.pool = std::make_unique<RuntimePool>(planned);
-      parts.retries = cautious;
+  parts.schema = &parts.module.get_method("forward").function().getSchema();
+  parts.engines = std::make_unique<Engines>(parts.module, options.engine, refusal);
+  const StagedWeights computed(parts.module);
+  warmUp(options);
+}
+
+void Predictor::warmUp(const PredictorOptions& options) {
+  Parts& parts = *parts_;
+  std::vector<Request> blanks = savedBlanks(parts.module);
+  const WarmUpKind kind =
+      blanks.empty() && options.samples.empty() ? WarmUpKind::None : warmUpKindOf(parts.module);
+  if (kind == WarmUpKind::None) return;
+  for (const Request& sample : options.samples) {
+    try {
+      if (auto blank = blankOf(fitRequest(sample, parts.module)))
+        blanks.push_back(std::move(*blank));
+    } catch (const Error&) {
+      continue;  // a request like it will say why
     }
-  } catch (const std::exception& failure) {
-    refusal = "Static Runtime refuses the model: " + briefMessage(failure);
   }
-  if (refusal && options.engine == Engine::StaticRuntime)
-    throw Error(*refusal + ". Use the interpreter.");
-  parts.note = refusal ? "interpreter: " + *refusal : "Static Runtime";
+  at::Generator generator = at::globalContext().defaultGenerator(options.device);
+  const auto restore = c10::make_scope_exit([&, state = generator.get_state()] {
+    if (kind == WarmUpKind::DrawsRandom) generator.set_state(state);
+  });
+  const c10::InferenceMode inference;
+  for (const Request& blank : blanks) {
+    jit::Stack served = parts.warmUp(blank, options.device);
+    if (parts.warming.empty() && kind == WarmUpKind::Harmless) parts.warming = std::move(served);
+  }
+  if (!parts.warming.empty()) parts.warmUp(parts.warming);
 }
 
 Predictor::Predictor(Predictor&&) noexcept = default;
@@ -132,34 +152,45 @@ Predictor::~Predictor() = default;
 
 c10::IValue Predictor::operator()(Request request) const {
   const c10::InferenceMode inference;
-  jit::Function& forward = parts_->forward->function();
-  request.insert(request.begin(), parts_->module._ivalue());
-  forward.getSchema().checkAndNormalizeInputs<c10::Type>(request);
-  const auto oneVersion = parts_->lock.forRequest();
-  if (parts_->pool != nullptr) {
-    try {
-      const c10::IValue result = parts_->pool->run(request);
-      if (result.isTuple())
-        return withNames(result.toTupleRef().elements()[0], resultTypeOf(*parts_->forward));
-    } catch (const std::exception&) {
-      // Some kernels refuse what the interpreter takes.
-      if (!parts_->retries) throw;
-    }
+  const TallyScope counted(&parts_->tally);
+  parts_->tally.addRequest();
+  try {
+    request.insert(request.begin(), parts_->module._ivalue());
+    parts_->schema->checkAndNormalizeInputs<c10::Type>(request);
+    const auto oneVersion = parts_->lock.forRequest();
+    return parts_->engines->run(std::move(request));
+  } catch (const std::exception& error) {
+    parts_->tally.add(&Counters::errors, withoutNumbers(briefMessage(error)));
+    throw;
   }
-  forward.run(request);
-  return std::move(request.front());
 }
 
 void Predictor::update(const std::vector<WeightUpdate>& updates) {
+  Parts& parts = *parts_;
   const c10::InferenceMode inference;
-  const auto alone = parts_->lock.forUpdate();
-  writeWeights(parts_->module, updates);
+  const std::scoped_lock oneAtATime(parts.updating);
+  parts.tally.addUpdate(parts.write(updates).count());
+  if (!parts.warming.empty()) parts.warmUp(parts.warming);
+}
+
+std::vector<TableInfo> Predictor::tables() const {
+  const std::scoped_lock oneAtATime(parts_->updating);
+  return {parts_->tables().begin(), parts_->tables().end()};
+}
+
+Counters Predictor::counters() const { return parts_->tally.read(); }
+
+Counters countersOf(const jit::Module& module) {
+  if (const auto counters = countersOfWeights(module)) return *counters;
+  throw Error(
+      "only a model that was rewritten with recfuse's ops counts, and no frozen copy of one. Use a "
+      "Predictor.");
 }
 
 Engine Predictor::engine() const {
-  return parts_->pool != nullptr ? Engine::StaticRuntime : Engine::Interpreter;
+  return parts_->engines->isStatic() ? Engine::StaticRuntime : Engine::Interpreter;
 }
-const std::string& Predictor::engineNote() const { return parts_->note; }
+const std::string& Predictor::engineNote() const { return parts_->engines->note(); }
 const jit::Module& Predictor::module() const { return parts_->module; }
 const Report& Predictor::report() const { return parts_->report; }
 

@@ -5,3 +5,4 @@
 #include "runtime/model_file.h"
 #include "runtime/predictor.h"
 #include "runtime/requests.h"
+#include "runtime/tables.h"

@@ -9,6 +9,11 @@ set(shared rewrite recfuse_inspect)
 file(GLOB commands CONFIGURE_DEPENDS cli/*.cpp deploy/*.cpp)
 recfuse_objects(recfuse_commands ${commands})
 target_link_libraries(recfuse_commands PUBLIC CLI11::CLI11 nlohmann_json::nlohmann_json)
+# `deploy --packed` writes the client's function, so the command holds its text.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS deploy/pack.py)
+file(READ deploy/pack.py client)
+file(CONFIGURE OUTPUT pack_py.inc CONTENT "R\"python(@client@)python\"" @ONLY)
+target_include_directories(recfuse_commands PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 # The Python that lowers a .pt2. An installed package names its own when it starts the command.
 find_program(RECFUSE_PYTHON python3 HINTS "${LibTorch_LIBRARY_DIR}/../../../../../bin")
 target_compile_definitions(recfuse_commands PRIVATE RECFUSE_VERSION="${PROJECT_VERSION}"

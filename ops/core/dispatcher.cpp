@@ -3,17 +3,10 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <algorithm>
-
 #include "ops/core/op_family.h"
 
 namespace recfuse {
 namespace {
-
-bool anyNeedsGradient(const c10::IValue& value) {
-  if (value.isTensor()) return needsGradient(value.toTensor());
-  return value.isTensorList() && std::ranges::any_of(value.toListRef(), anyNeedsGradient);
-}
 
 enum class Backend : uint8_t { Device, Meta, Autograd, Outline };
 
@@ -25,7 +18,7 @@ class BoxedOp final : public c10::OperatorKernel {
                   torch::jit::Stack* stack) {
     const size_t count = op.schema().arguments().size();
     const auto values = torch::jit::last(*stack, count);
-    if (backend_ == Backend::Autograd && std::ranges::none_of(values, anyNeedsGradient)) {
+    if (backend_ == Backend::Autograd && !Arguments(values).needGradients()) {
       const at::AutoDispatchBelowADInplaceOrView below;
       return op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
     }

@@ -5,7 +5,25 @@
 #include <ATen/ops/empty.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+
+#include "ops/core/tally.h"
+
 namespace recfuse {
+namespace {
+
+bool anyNeedsGradient(const c10::IValue& value) {
+  if (value.isTensor()) return needsGradient(value.toTensor());
+  return value.isTensorList() && std::ranges::any_of(value.toListRef(), anyNeedsGradient);
+}
+
+}  // namespace
+
+bool Arguments::needGradients() const {
+  return std::ranges::any_of(values_,
+                             [](const c10::IValue* value) { return anyNeedsGradient(*value); });
+}
+
 // malloc often maps a block this large afresh, and faulting its pages in one by one takes
 // several times as long as filling them.
 at::Tensor emptyOnCpu(c10::IntArrayRef sizes, c10::ScalarType dtype) {
@@ -64,8 +82,21 @@ std::vector<at::Tensor> FusedKernel::runToList(const Arguments& arguments) const
 
 void FusedKernel::run(const Arguments& arguments, Outputs& outputs) const {
   if (runFast(arguments, outputs)) return;
+  if (outputs.whyLeft().empty())
+    outputs.leaveToTorch(arguments.needGradients() ? "a tensor needs gradients" : kOddTensor);
   const std::vector<at::Tensor> results = runReference(arguments);
   for (size_t i = 0; i < results.size(); ++i) outputs.adopt(i, results[i]);
+}
+
+void FusedKernel::runCounted(std::string_view name, const Arguments& arguments,
+                             Outputs& outputs) const {
+  try {
+    run(arguments, outputs);
+  } catch (const c10::Error& error) {
+    countError(c10::str(name, ": ", error.msg().substr(0, error.msg().find('\n'))));
+    throw;
+  }
+  if (!outputs.whyLeft().empty()) countFallback(c10::str(name, ": ", outputs.whyLeft()));
 }
 
 }  // namespace recfuse

@@ -20,6 +20,9 @@ inline std::string fixedOpName(std::string_view family, size_t outputs) {
   return "recfuse::" + std::string(family) + "_" + std::to_string(outputs);
 }
 
+inline constexpr std::string_view kOddTensor =
+    "a tensor has a dtype, a shape or a layout that the kernel does not take";
+
 // The arguments after the plan.
 class Arguments {
  public:
@@ -30,6 +33,7 @@ class Arguments {
 
   void add(const c10::IValue& value) { values_.push_back(&value); }
   const c10::IValue& operator[](size_t i) const { return *values_[i]; }
+  bool needGradients() const;
 
  private:
   c10::SmallVector<const c10::IValue*, 6> values_;
@@ -50,8 +54,16 @@ class Outputs {
   // `result` must not share memory with an input.
   void adopt(size_t slot, const at::Tensor& result);
 
+  // Says why torch makes some or all of the results. Returns false, as runFast then does.
+  bool leaveToTorch(std::string_view reason) {
+    whyLeft_ = reason;
+    return false;
+  }
+  const std::string& whyLeft() const { return whyLeft_; }
+
  private:
   c10::IValue* slots_;
+  std::string whyLeft_;
 };
 
 // Empty tensors like the results.
@@ -75,6 +87,8 @@ class FusedKernel {
 
   std::vector<at::Tensor> runToList(const Arguments& arguments) const;
   void run(const Arguments& arguments, Outputs& outputs) const;
+  // As a part of a model, for which its fallbacks and errors count.
+  void runCounted(std::string_view name, const Arguments& arguments, Outputs& outputs) const;
 };
 
 }  // namespace recfuse

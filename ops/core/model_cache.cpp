@@ -18,9 +18,18 @@ at::Tensor ModelCache::makeTensor(c10::ScalarType dtype) {
 }
 
 ModelCache* ModelCache::of(const at::Tensor& tensor) {
-  return tensor.has_storage()
+  return tensor.defined() && tensor.has_storage()
              ? tensor.storage().data_ptr().cast_context<ModelCache>(deleteModelCache)
              : nullptr;
+}
+
+void ModelCache::inherit(ModelCache& old, const std::vector<bool>& changed) {
+  const std::shared_lock lock(old.mutex_);
+  for (const auto& [owner, part] : old.parts_) parts_[owner] = part->after(changed);
+}
+
+void ModelCache::restore(const std::vector<at::Tensor>& weights) {
+  for (const auto& [owner, part] : parts_) part->restore(weights);
 }
 
 }  // namespace recfuse

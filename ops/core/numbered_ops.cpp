@@ -1,4 +1,5 @@
 // The fused ops as graphs hold them. They are known to the JIT alone, which shows them their node.
+#include <ATen/record_function.h>
 #include <torch/csrc/jit/runtime/operator.h>
 
 #include "ops/core/node_plan.h"
@@ -19,12 +20,13 @@ jit::Operation createFixedOp(const jit::Node* node) {
   const OpFamily* family = &OpFamily::named(name.substr(0, name.rfind('_')));
   if (const std::string* plan = constantPlan(node)) family->kernel(*plan, node->outputs().size());
   return [family, op = &node->getOperator(), inputs = node->inputs().size(),
-          count = node->outputs().size()](jit::Stack& stack) {
+          count = node->outputs().size(), shown = node->kind().toQualString()](jit::Stack& stack) {
+    RECORD_FUNCTION(shown, c10::ArrayRef<const c10::IValue>());
     const auto parse = [&](std::string_view plan) { return family->kernel(plan, count); };
     c10::SmallVector<c10::IValue, 4> slots(count);
     Outputs outputs(slots.data());
     parsedPlan<FusedKernel>(jit::peek(stack, 0, inputs), op, parse)
-        .run(Arguments(jit::last(stack, inputs - 1)), outputs);
+        .runCounted(family->spec().name, Arguments(jit::last(stack, inputs - 1)), outputs);
     jit::drop(stack, inputs);
     for (c10::IValue& slot : slots) stack.push_back(std::move(slot));
   };

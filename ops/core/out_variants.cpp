@@ -25,14 +25,15 @@ class OutVariant final : public jit::SROperatorFunctor {
   jit::SROperator Generate(jit::Node* node) override {
     const std::string* plan = constantPlan(node);
     if (plan == nullptr) return nullptr;
-    return [kernel = family_.kernel(*plan, node->outputs().size())](jit::ProcessedNode* call) {
+    return [kernel = family_.kernel(*plan, node->outputs().size()),
+            name = std::string_view(family_.spec().name)](jit::ProcessedNode* call) {
       Arguments arguments;
       for (uint32_t i = 1; i < call->num_inputs(); ++i) {
         refuseDeviceTensors(call->Input(i));
         arguments.add(call->Input(i));
       }
       Outputs outputs(&call->Output(0));
-      kernel->run(arguments, outputs);
+      kernel->runCounted(name, arguments, outputs);
     };
   }
 

@@ -26,6 +26,7 @@ class LookupGroupKernel final : public FusedKernel {
       if (fitsKernel(members[i], device)) {
         copies.push_back(addJob(members[i], i, outputs, launch));
       } else {
+        outputs.leaveToTorch(kOddTensor);
         outputs.adopt(i, callTorch(members[i]));
       }
     }

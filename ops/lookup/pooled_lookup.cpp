@@ -95,7 +95,9 @@ class LookupKernel final : public FusedKernel {
     if (survey.rows() == 0) return true;
     copier_.copy(survey.inputs(), *results, survey.rows(), device);
     std::vector<PoolJob> jobs = jobsFor(tables, bags, *results);
-    if (!onGrid) return poolOnCpu(std::move(jobs));
+    if (!onGrid)
+      return poolOnCpu(std::move(jobs)) ||
+             outputs.leaveToTorch("an id or an offset is out of range");
     bags.scanLengths();
     LookupLaunch launch;
     for (const PoolJob& job : jobs)

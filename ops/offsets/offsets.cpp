@@ -40,6 +40,7 @@ class OffsetsKernel final : public FusedKernel {
       if (const auto job = prepareScan(scans_[i], inputs[i], device, outputs, i)) {
         jobs.push_back(*job);
       } else {
+        outputs.leaveToTorch(kOddTensor);
         outputs.adopt(i, scanReference(scans_[i], inputs[i]));
       }
     }

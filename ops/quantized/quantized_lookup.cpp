@@ -57,7 +57,9 @@ class QuantizedKernel final : public FusedKernel {
       const BatchArguments& own = dealt[order_[i]];
       auto found = warningsStay(batch, own.warnings) ? findBags(batch, own) : std::nullopt;
       if (!found || (batch.pruning != Pruning::None && !pruneIds(batch, own.tables[1], *found)))
-        return false;
+        return outputs.leaveToTorch(
+            "its ids, lengths or offsets are bad, or of a dtype or shape that the kernel does not "
+            "take");
       const int64_t rows = bags.emplace_back(std::move(*found)).rows;
       const int64_t width = layouts_[order_[i]].width();
       const bool fits =
@@ -77,7 +79,8 @@ class QuantizedKernel final : public FusedKernel {
       if (!layouts_[order_[i]].addJobs(dealt[order_[i]].tables[0], bags[i], into, jobs))
         return false;
     }
-    if (!runQuantizedJobs(std::move(jobs))) return false;
+    if (!runQuantizedJobs(std::move(jobs)))
+      return outputs.leaveToTorch("an id is not in its table");
     copier_->copy(survey.inputs(), *results, survey.rows(), c10::kCPU);
     return true;
   }

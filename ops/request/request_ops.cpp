@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/runtime/static/ops.h>
 
 #include "ops/core/node_plan.h"
+#include "ops/core/tally.h"
 #include "ops/core/tensors.h"
 #include "ops/request/request_probe.h"
 
@@ -12,7 +13,9 @@ namespace {
 namespace jit = torch::jit;
 
 std::shared_ptr<const RequestMatcher> parseMatcher(std::string_view plan) {
-  return std::make_shared<RequestMatcher>(decodePlan<RequestPlan>(plan));
+  static ContentCache<RequestMatcher> matchers(1024);
+  return matchers.get(
+      plan, [&] { return std::make_shared<RequestMatcher>(decodePlan<RequestPlan>(plan)); });
 }
 
 void requestMatches(jit::Stack& stack) {
@@ -20,7 +23,11 @@ void requestMatches(jit::Stack& stack) {
       parsedPlan<RequestMatcher>(jit::peek(stack, 0, 3), "request_matches", parseMatcher);
   const TensorSpan constants(jit::peek(stack, 1, 3));
   const c10::Device device = constants.empty() ? c10::kCPU : constants[0].device();
-  const bool matches = !device.is_meta() && matcher.matches(device, stack.back());
+  bool matches = matcher.isFor(device);
+  if (const auto miss = matches ? matcher.firstMiss(device, stack.back()) : std::nullopt) {
+    matches = false;
+    countMiss(*matcher.reasonFor(*miss, stack.back()));
+  }
   jit::drop(stack, 3);
   stack.emplace_back(matches);
 }

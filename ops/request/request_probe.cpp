@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "ops/core/tensors.h"
+#include "ops/request/guard_words.h"
 
 namespace recfuse {
 namespace {
@@ -105,11 +106,31 @@ RequestMatcher::RequestMatcher(RequestPlan plan)
   }
 }
 
-__attribute__((flatten)) bool RequestMatcher::matches(c10::Device modelDevice,
-                                                      const c10::IValue& arguments) const {
+bool RequestMatcher::isFor(c10::Device modelDevice) const {
+  return !modelDevice.is_meta() && (plan_.device != DeviceRule::Cpu || modelDevice.is_cpu()) &&
+         (plan_.device != DeviceRule::Cuda || modelDevice.is_cuda());
+}
+
+std::shared_ptr<const std::string> RequestMatcher::reasonFor(size_t miss,
+                                                             const c10::IValue& arguments) const {
+  return reasons_.get(std::to_string(miss), [&] {
+    const std::function<c10::IValue(size_t)> valueOf = [&](size_t index) {
+      if (index == 0) return arguments;
+      const RequestPart& part = plan_.parts[index];
+      return findItem(valueOf(part.parent), part.key, part.index).value_or(c10::IValue());
+    };
+    const std::string line = guardInWords(
+        plan_, [](int64_t index) { return c10::str("arguments[", index, "]"); },
+        [&](size_t part) { return valueOf(part).isObject(); })[miss];
+    return std::make_shared<const std::string>(
+        line.empty() ? "an argument is of another kind than in the samples"
+                     : "the guard expects that " + line);
+  });
+}
+
+__attribute__((flatten)) std::optional<size_t> RequestMatcher::firstMiss(
+    c10::Device modelDevice, const c10::IValue& arguments) const {
   static const c10::IValue kAbsent;
-  if (plan_.device == DeviceRule::Cpu && !modelDevice.is_cpu()) return false;
-  if (plan_.device == DeviceRule::Cuda && !modelDevice.is_cuda()) return false;
   c10::SmallVector<const c10::IValue*, 128> values(plan_.parts.size(), nullptr);
   values[0] = &arguments;
   std::unordered_set<const void*> objects;
@@ -119,19 +140,23 @@ __attribute__((flatten)) bool RequestMatcher::matches(c10::Device modelDevice,
     // A dict has filled in its parts.
     if (!part.key) values[i] = itemAt(parent, part.index);
     if (part.key && parent.isObject()) values[i] = fieldOf(parent, *part.key);
-    if ((values[i] != nullptr) == (part.presence == Presence::Absent)) return false;
+    if ((values[i] != nullptr) == (part.presence == Presence::Absent)) return i;
     if (values[i] == nullptr) {
       values[i] = &kAbsent;
       continue;
     }
     const c10::IValue& value = *values[i];
-    if (!partMatches(part, value, modelDevice)) return false;
-    if (value.isObject() && !objects.insert(value.internalToPointer()).second) return false;
+    if (!partMatches(part, value, modelDevice))
+      return value.isTensor() && plan_.device != DeviceRule::Any && value.toTensor().defined() &&
+                     value.toTensor().device() != modelDevice
+                 ? 0
+                 : i;
+    if (value.isObject() && !objects.insert(value.internalToPointer()).second) return i;
     if (const Fields* fields = value.isGenericDict() ? fields_[i].get() : nullptr)
       fields->reader.read(
           value, [&](size_t key, const c10::IValue& item) { values[fields->parts[key]] = &item; });
   }
-  return conditionsHold(values);
+  return firstMissOfSizes(values);
 }
 
 bool RequestMatcher::partMatches(const RequestPart& part, const c10::IValue& value,
@@ -146,7 +171,8 @@ bool RequestMatcher::partMatches(const RequestPart& part, const c10::IValue& val
          (plan_.device == DeviceRule::Any || tensor.device() == device);
 }
 
-bool RequestMatcher::conditionsHold(c10::ArrayRef<const c10::IValue*> parts) const {
+std::optional<size_t> RequestMatcher::firstMissOfSizes(
+    c10::ArrayRef<const c10::IValue*> parts) const {
   std::vector<int64_t> measures;
   measures.reserve(plan_.measures.size());
   for (const Measure& measure : plan_.measures) {
@@ -154,12 +180,17 @@ bool RequestMatcher::conditionsHold(c10::ArrayRef<const c10::IValue*> parts) con
     for (size_t i = 0; i < measure.operands.size(); ++i)
       operands.at(i) = evaluateSum(measure.operands[i], measures);
     const auto value = takeMeasure(measure, *parts[measure.part], operands);
-    if (!value) return false;
+    if (!value) break;
     measures.push_back(*value);
   }
-  return std::ranges::all_of(plan_.conditions, [&](const Condition& condition) {
-    return satisfies(evaluateSum(condition.sum, measures), condition.relation);
-  });
+  const auto isMissing = [&](const auto& term) { return term.first >= measures.size(); };
+  const bool hasAll = measures.size() == plan_.measures.size();
+  for (size_t i = 0; i < plan_.conditions.size(); ++i) {
+    const auto& [sum, relation] = plan_.conditions[i];
+    if (!hasAll && std::ranges::any_of(sum.terms, isMissing)) continue;
+    if (!satisfies(evaluateSum(sum, measures), relation)) return parts.size() + i;
+  }
+  return hasAll ? std::nullopt : std::optional(plan_.measures[measures.size()].part);
 }
 
 }  // namespace recfuse

@@ -3,6 +3,7 @@
 
 #include <ATen/core/ivalue.h>
 
+#include "ops/core/content_cache.h"
 #include "ops/request/dict_reader.h"
 #include "ops/request/request_plan.h"
 
@@ -27,11 +28,17 @@ inline int64_t floorDivide(int64_t dividend, int64_t divisor) {
 class RequestMatcher {
  public:
   explicit RequestMatcher(RequestPlan plan);
-  bool matches(c10::Device modelDevice, const c10::IValue& arguments) const;
+  bool matches(c10::Device modelDevice, const c10::IValue& arguments) const {
+    return isFor(modelDevice) && !firstMiss(modelDevice, arguments);
+  }
+  bool isFor(c10::Device modelDevice) const;
+  // The first check that fails, as a line of guardInWords(). Empty if none does.
+  std::optional<size_t> firstMiss(c10::Device modelDevice, const c10::IValue& arguments) const;
+  std::shared_ptr<const std::string> reasonFor(size_t miss, const c10::IValue& arguments) const;
 
  private:
   bool partMatches(const RequestPart& part, const c10::IValue& value, c10::Device device) const;
-  bool conditionsHold(c10::ArrayRef<const c10::IValue*> parts) const;
+  std::optional<size_t> firstMissOfSizes(c10::ArrayRef<const c10::IValue*> parts) const;
 
   // The parts that one part holds under keys.
   struct Fields {
@@ -41,6 +48,7 @@ class RequestMatcher {
 
   RequestPlan plan_;
   std::vector<std::unique_ptr<const Fields>> fields_;
+  mutable ContentCache<std::string> reasons_{256};
 };
 
 }  // namespace recfuse

@@ -1,5 +1,7 @@
 #include "ops/rows/program_cache.h"
 
+#include <ATen/ops/empty_strided.h>
+
 #include "ops/core/tensors.h"
 #include "ops/rows/compile.h"
 #include "ops/rows/cpu/packs.h"
@@ -37,6 +39,21 @@ const char* whyNotPlain(SourceValues values) {
   return nullptr;
 }
 
+at::Tensor emptyOn(c10::Device device, const at::Tensor& like) {
+  return at::empty_strided(like.sizes(), like.strides(), like.options().device(device));
+}
+
+std::vector<c10::IValue> outlineOf(const RowsPlan& plan, SourceValues values) {
+  std::vector<c10::IValue> outline(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (plan.sources[i].isWeight()) continue;
+    const bool isOwn = plan.sources[i].kind == Source::Kind::Integers;
+    outline[i] =
+        values[i]->isTensor() && !isOwn ? emptyOn(c10::kMeta, values[i]->toTensor()) : *values[i];
+  }
+  return outline;
+}
+
 }  // namespace
 
 ProgramCache::Known* ProgramCache::match(SourceValues values, Binding& binding) {
@@ -56,51 +73,45 @@ std::shared_ptr<const ReadyProgram> ProgramCache::scheduleIn(const Known& known,
   return nullptr;
 }
 
-ProgramCache::Known& ProgramCache::addProgram(const RowsPlan& plan,
-                                              const std::vector<c10::IValue>& values) {
-  auto program = std::make_shared<const Program>(compile(plan, values).program);
+ProgramCache::Known& ProgramCache::addProgram(const std::vector<c10::IValue>& values) {
+  auto program = std::make_shared<const Program>(compile(*plan_, values).program);
   const std::scoped_lock lock(reading_);
   return programs_.emplace_back(std::move(program));
 }
 
-ProgramCache::Known& ProgramCache::compileFor(const RowsPlan& plan, SourceValues values,
-                                              Binding& binding) {
+ProgramCache::Known& ProgramCache::compileFor(SourceValues values, Binding& binding) {
   const auto hasSample = [](const Source& source) { return !source.sample.isNone(); };
-  if (std::exchange(isFirst_, false) && std::ranges::any_of(plan.sources, hasSample)) {
+  if (std::exchange(isFirst_, false) && std::ranges::any_of(plan_->sources, hasSample)) {
     std::vector<c10::IValue> samples;
-    for (const Source& source : plan.sources)
+    for (const Source& source : plan_->sources)
       samples.push_back(hasSample(source) ? source.sample : *values[samples.size()]);
     try {
-      usual_ = addProgram(plan, samples).program.get();
+      usual_ = addProgram(samples).program.get();
     } catch (const Declined&) {  // NOLINT(bugprone-empty-catch): the request may have a program of
                                  // its own
     }
   }
   if (Known* known = match(values, binding)) return *known;
-  Known& known =
-      addProgram(plan, c10::fmap(values, [](const c10::IValue* value) { return *value; }));
+  Known& known = addProgram(c10::fmap(values, [](const c10::IValue* value) { return *value; }));
   TORCH_INTERNAL_ASSERT(binding.match(known.program->signature, values),
                         "a program does not fit its own request");
   return known;
 }
 
-std::shared_ptr<const ReadyProgram> ProgramCache::prepare(const RowsPlan& plan, SourceValues values,
-                                                          Binding& binding) {
+std::shared_ptr<const ReadyProgram> ProgramCache::prepare(SourceValues values, Binding& binding) {
   const TwinModes modes;
-  Known& known = compileFor(plan, values, binding);
+  Known& known = compileFor(values, binding);
   if (auto ready = scheduleIn(known, binding)) return ready;
   const auto ready = std::make_shared<ReadyProgram>(
-      known.program, makeSchedule(*known.program, binding.variables));
+      known.program, makeSchedule(*known.program, binding.variables), outlineOf(*plan_, values));
   const auto isNoWeight = [&](int source) {
-    return source == kNone || !plan.sources[source].isWeight();
+    return source == kNone || !plan_->sources[source].isWeight();
   };
-  require(plan.cache > 0 || std::ranges::all_of(packedBy(*known.program), isNoWeight),
+  require(plan_->cache > 0 || std::ranges::all_of(packedBy(*known.program), isNoWeight),
           "it has no cache for its weights");
   for (const Pack& pack : ready->schedule.packs) {
-    at::Tensor& packed = packs_[keyOf(pack, values)];
-    if (!packed.defined()) packed = makePack(pack, plan, values);
-    ready->packs.push_back(packed);
-    ready->packData.push_back(packed.defined() ? bytesOf(packed) : nullptr);
+    const at::Tensor& tensor = ready->packs.emplace_back(packed(pack, values));
+    ready->packData.push_back(tensor.defined() ? bytesOf(tensor) : nullptr);
   }
   for (const Stage& stage : ready->schedule.stages) {
     stage.forEachStep([&](const Step& step) {
@@ -110,6 +121,49 @@ std::shared_ptr<const ReadyProgram> ProgramCache::prepare(const RowsPlan& plan, 
   const std::scoped_lock lock(reading_);
   ready->lastUse = ++clock_;
   return known.schedules.emplace_back(ready);
+}
+
+const at::Tensor& ProgramCache::packed(const Pack& pack, SourceValues values) {
+  Packed& known = packs_[keyOf(pack, values)];
+  if (known.tensor.defined()) return known.tensor;
+  known = {makePack(pack, *plan_, values)};
+  for (const int source : sourcesOf(pack)) {
+    if (source == kNone) continue;
+    const Source& own = plan_->sources[source];
+    own.isWeight() ? known.entries.push_back(own.index) : void(known.layer = *values[source]);
+  }
+  return known.tensor;
+}
+
+std::shared_ptr<ModelCache::Part> ProgramCache::after(const std::vector<bool>& changed) {
+  const std::scoped_lock lock(making_);
+  const auto next = std::make_shared<ProgramCache>(plan_);
+  next->itemCodes_ = itemCodes_;
+  for (const auto& [key, pack] : packs_) {
+    if (std::ranges::none_of(pack.entries, [&](size_t entry) { return changed[entry]; }))
+      next->packs_[key] = pack;
+  }
+  for (const Known& known : programs_) {
+    for (const auto& ready : known.schedules) next->dropped_.push_back(ready->outline);
+  }
+  return next;
+}
+
+void ProgramCache::restore(const std::vector<at::Tensor>& weights) {
+  const std::scoped_lock lock(making_);
+  for (std::vector<c10::IValue>& values : std::exchange(dropped_, {})) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (plan_->sources[i].isWeight()) values[i] = weights[plan_->sources[i].index];
+      if (values[i].isTensor() && values[i].toTensor().is_meta())
+        values[i] = emptyOn(c10::kCPU, values[i].toTensor());
+    }
+    try {
+      Binding binding;
+      prepare(c10::fmap(values, [](const c10::IValue& value) { return &value; }), binding);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a request will say why
+    }
+  }
+  evict();
 }
 
 void ProgramCache::evict() {
@@ -133,12 +187,12 @@ void ProgramCache::evict() {
     return known.schedules.empty() && known.program.get() != usual_;
   });
   std::erase_if(packs_, [](const auto& pack) {
-    return !pack.second.defined() || pack.second.use_count() == 1;
+    return !pack.second.tensor.defined() || pack.second.tensor.use_count() == 1;
   });
   if (refusals_.size() > kMostSchedules) refusals_.clear();
 }
 
-ProgramCache::Found ProgramCache::get(const RowsPlan& plan, SourceValues values, Binding& binding) {
+ProgramCache::Found ProgramCache::get(SourceValues values, Binding& binding) {
   {
     const std::shared_lock lock(reading_);
     if (const Known* known = match(values, binding)) {
@@ -154,7 +208,7 @@ ProgramCache::Found ProgramCache::get(const RowsPlan& plan, SourceValues values,
     return {nullptr, refused->second.reason};
   Found found;
   try {
-    found.ready = prepare(plan, values, binding);
+    found.ready = prepare(values, binding);
     refusals_.erase(kind);
   } catch (const Raises&) {
     found.whyNot = "one of its calls raises";

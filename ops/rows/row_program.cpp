@@ -1,10 +1,11 @@
 // The kernel of recfuse::row_program.
 #include <ATen/ops/empty.h>
 
-#include "ops/core/fallbacks.h"
 #include "ops/core/model_cache.h"
 #include "ops/core/op_family.h"
 #include "ops/rows/cpu/executor.h"
+#include "ops/rows/cpu/step_timer.h"
+#include "ops/rows/fallbacks.h"
 #include "ops/rows/import/op_table.h"
 #include "ops/rows/ir/evaluate.h"
 #include "ops/rows/program_cache.h"
@@ -27,23 +28,23 @@ bool evaluatesInAten() {
 
 class RowKernel final : public FusedKernel {
  public:
-  explicit RowKernel(RowsPlan plan) : plan_(std::move(plan)) {
+  explicit RowKernel(RowsPlan plan) : shared_(std::make_shared<RowsPlan>(std::move(plan))) {
     for (const Source& source : plan_.sources) integers_.emplace_back(source.integers);
   }
 
   size_t outputCount() const override { return plan_.outputs.size(); }
 
   bool runFast(const Arguments& arguments, Outputs& outputs) const override {
-    const auto leave = [](std::string_view reason) {
-      countFallback(reason);
-      return false;
+    const auto leave = [&](std::string_view reason) {
+      countInProcess(reason);
+      return outputs.leaveToTorch(reason);
     };
     if (c10::get_default_dtype() != c10::kFloat) return leave("the default dtype is not float32");
     ProgramCache* cache = cacheIn(arguments[0].toListRef());
     if (cache == nullptr) return leave("it has no cache for its weights");
     const auto values = sourcesIn(arguments);
     Binding binding;
-    const auto [ready, whyNot] = cache->get(plan_, values, binding);
+    const auto [ready, whyNot] = cache->get(values, binding);
     if (ready == nullptr) return leave(whyNot);
     const Program& program = *ready->program;
     if (const Obstacle obstacle = binding.prepare(program.signature)) return leave(obstacle);
@@ -57,8 +58,11 @@ class RowKernel final : public FusedKernel {
         return leave(reason.what());
       }
     }
-    if (const Obstacle obstacle = execute({program, ready->schedule, binding, ready->packData,
-                                           results.places(), cache->itemCodes, plan_.approximates}))
+    StepTimer* timer = StepTimer::current();
+    StepTimes* times = timer != nullptr ? &timer->timesFor({ready, &ready->schedule}) : nullptr;
+    if (const Obstacle obstacle =
+            execute({program, ready->schedule, binding, ready->packData, results.places(),
+                     cache->itemCodes(), plan_.approximates, times}))
       return leave(obstacle);
     results.finish();
     return true;
@@ -111,17 +115,18 @@ class RowKernel final : public FusedKernel {
   ProgramCache* cacheIn(c10::ArrayRef<c10::IValue> weights) const {
     ModelCache* cache =
         plan_.cache < weights.size() ? ModelCache::of(weights[plan_.cache].toTensor()) : nullptr;
-    return cache != nullptr   ? &cache->partFor<ProgramCache>(id_)
+    return cache != nullptr   ? &cache->partFor<ProgramCache>(id_, shared_)
            : plan_.cache == 0 ? &own_
                               : nullptr;
   }
 
   static inline std::atomic<uint64_t> nextId = 0;
 
-  RowsPlan plan_;
+  std::shared_ptr<const RowsPlan> shared_;
+  const RowsPlan& plan_ = *shared_;
   std::vector<c10::IValue> integers_;
   uint64_t id_ = nextId++;
-  mutable ProgramCache own_;
+  mutable ProgramCache own_{shared_};
 };
 
 // This call is one of the model's weight steps, so an update of those weights replaces the cache.

@@ -1,12 +1,7 @@
-// recfuse.Weights, and the op with which each rewritten method begins.
+// The op with which each rewritten method begins, and the refresh.
 #include <torch/csrc/jit/runtime/custom_operator.h>
-#include <torch/custom_class.h>
 
-#include <list>
-#include <mutex>
-#include <shared_mutex>
-
-#include "ops/weights/weights_snapshot.h"
+#include "ops/weights/weights.h"
 
 namespace recfuse {
 namespace {
@@ -19,70 +14,21 @@ bool autocastIsOn() {
          !excluded.has(c10::DispatchKey::AutocastCUDA);
 }
 
-class Weights final : public torch::CustomClassHolder {
- public:
-  explicit Weights(const std::string& plan) : plan_(decodePlan<WeightsPlan>(plan)) {}
-
-  std::string planText() const { return encodePlan(plan_); }
-
-  c10::IValue current(c10::ivalue::Object& module, c10::ivalue::Object& holder) {
-    const c10::IValue& constants = holder.slots().at(kHolderConstants);
-    const auto isOfModule = [&](const WeightsSnapshot& each) {
-      return each.isOf(module, constants);
-    };
-    {
-      const std::shared_lock lock(mutex_);
-      const auto found = std::ranges::find_if(snapshots_, isOfModule);
-      if (found != snapshots_.end() && found->holds()) return found->tensors();
-    }
-    const std::scoped_lock lock(mutex_);
-    const auto old = std::ranges::find_if(snapshots_, isOfModule);
-    if (old != snapshots_.end() && old->holds()) return old->tensors();
-    snapshots_.emplace_front(plan_, module, holder,
-                             snapshots_.empty() ? nullptr : &snapshots_.front());
-    if (old != snapshots_.end()) snapshots_.erase(old);
-    if (snapshots_.size() > kMaxSnapshots) snapshots_.pop_back();
-    return snapshots_.front().tensors();
-  }
-
-  void forget() {
-    const std::scoped_lock lock(mutex_);
-    snapshots_.clear();
-  }
-
- private:
-  // Frozen and shallow copies of a module share this object.
-  static constexpr size_t kMaxSnapshots = 8;
-
-  const WeightsPlan plan_;
-  std::shared_mutex mutex_;
-  std::list<WeightsSnapshot> snapshots_;  // the newest first
-};
-
-const auto kWeightsClass =
-    torch::class_<Weights>("recfuse", "Weights")
-        .def(torch::init<std::string>())
-        .def_pickle([](const c10::intrusive_ptr<Weights>& self) { return self->planText(); },
-                    [](const std::string& plan) { return c10::make_intrusive<Weights>(plan); });
-
-Weights& weightsIn(const c10::IValue& holder) {
-  const c10::IValue& capsule =
-      holder.toObjectRef().slots().at(kHolderPlan).toObjectRef().slots().at(0);
-  // Each request comes here, and dynamic_cast would take a twentieth of a small one.
-  torch::CustomClassHolder& held = *capsule.toCapsule();
-  TORCH_CHECK(typeid(held) == typeid(Weights), "recfuse: recfuse_weights was changed");
-  return static_cast<Weights&>(held);
-}
-
 void currentWeights(jit::Stack& stack) {
   const c10::IValue module = jit::pop(stack);
   c10::IValue& holder = stack.back();
+  Weights& weights = Weights::in(holder);
+  countRequest(weights.tally());
   // The rewrite worked out its dtypes without autocast.
-  holder = autocastIsOn() ? noWeights()
-                          : weightsIn(holder).current(module.toObjectRef(), holder.toObjectRef());
+  if (autocastIsOn()) {
+    countMiss("autocast is on");
+    holder = noWeights();
+  } else {
+    holder = weights.current(module.toObjectRef(), holder.toObjectRef());
+  }
 }
 
-void forgetWeights(jit::Stack& stack) { weightsIn(jit::pop(stack)).forget(); }
+void forgetWeights(jit::Stack& stack) { Weights::in(jit::pop(stack)).forget(); }
 
 const jit::RegisterOperators kWeightsOps({
     jit::Operator("recfuse::current_weights(Any holder, Any module) -> Tensor(*)[]",

@@ -4,6 +4,7 @@
 
 #include <ranges>
 
+#include "ops/core/model_cache.h"
 #include "ops/weights/digest.h"
 
 namespace recfuse {
@@ -58,7 +59,14 @@ void runWeightSteps(const WeightsPlan& plan, std::vector<bool> changed,
   for (const WeightStep* step : std::views::reverse(due)) runStep(*step, entries);
   for (const WeightStep& step : plan.steps) {
     for (const StepResult& result : step.results) {
-      if (result.entry && !result.kept) entries[*result.entry] = entries[0];
+      if (!result.entry) continue;
+      at::Tensor& made = entries[*result.entry];
+      if (!result.kept) made = entries[0];
+      if (!result.kept || before.empty()) continue;
+      ModelCache* old = ModelCache::of(before[*result.entry]);
+      if (ModelCache* cache = ModelCache::of(made);
+          cache != nullptr && old != nullptr && cache != old)
+        cache->inherit(*old, changed);
     }
   }
 }

@@ -8,7 +8,8 @@
 namespace recfuse {
 
 // Fills in the results of the plan's steps. One that reads no `changed` entry is taken from
-// `before`, unless that is empty. Raises c10::Error if a result is unlike that of the rewrite.
+// `before`, unless it is missing there. A cache inherits what holds of the one before it. Raises
+// c10::Error if a result is unlike that of the rewrite.
 void runWeightSteps(const WeightsPlan& plan, std::vector<bool> changed,
                     const std::vector<at::Tensor>& before, std::vector<at::Tensor>& entries);
 

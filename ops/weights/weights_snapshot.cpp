@@ -32,7 +32,8 @@ class WeightsSnapshot::Reader {
 
   bool isFrozen() const { return isFrozen_; }
 
-  void run(c10::ivalue::Object& module, const c10::ivalue::Object& holder) {
+  void run(c10::ivalue::Object& module, const c10::ivalue::Object& holder,
+           const ComputedAhead* ahead) {
     values_[0] = c10::intrusive_ptr<c10::ivalue::Object>::reclaim_copy(&module);
     // No code reads this attribute, so freezing removes it.
     isFrozen_ = !module.type()->hasAttribute("recfuse_constants");
@@ -48,13 +49,16 @@ class WeightsSnapshot::Reader {
       entries_[0] = before.empty() || !before[0].is_cpu()
                         ? ModelCache::makeTensor(entries_[0].scalar_type())
                         : before[0];
-    const std::vector<bool> changed = changedSince(before);
+    std::vector<bool> changed = changedSince(before);
     for (const auto& [entry, digest] : plan_.sources) {
       if (digest != kAnyDigest && changed[entry] && digestOfElements(entries_[entry]) != digest)
         return refuse("the integers in " + nameOfEntry(entry) + " are in the code, and changed");
     }
+    if (before.empty()) ahead = nullptr;
+    for (size_t i = 0; ahead != nullptr && i < changed.size(); ++i)
+      changed[i] = changed[i] && !ahead->wasCopied[i];
     try {
-      runWeightSteps(plan_, changed, before, entries_);
+      runWeightSteps(plan_, changed, ahead != nullptr ? ahead->entries : before, entries_);
     } catch (const c10::Error& failure) {
       return refuse(failure.msg());
     }
@@ -191,7 +195,8 @@ class WeightsSnapshot::Reader {
 };
 
 WeightsSnapshot::WeightsSnapshot(const WeightsPlan& plan, c10::ivalue::Object& module,
-                                 c10::ivalue::Object& holder, const WeightsSnapshot* earlier)
+                                 c10::ivalue::Object& holder, const WeightsSnapshot* earlier,
+                                 const ComputedAhead* ahead)
     : module_(&module),
       slotCount_(module.slots().size()),
       constants_(holder.slots().at(kHolderConstants)) {
@@ -199,7 +204,7 @@ WeightsSnapshot::WeightsSnapshot(const WeightsPlan& plan, c10::ivalue::Object& m
   const c10::InferenceMode ordinaryTensors(false);
   const c10::NoGradGuard noGradient;
   Reader reader(plan, *this, earlier);
-  reader.run(module, holder);
+  reader.run(module, holder, ahead);
   if (!reader.isFrozen()) holder.setSlot(kHolderChanged, !obstacle_.empty());
   if (!obstacle_.empty() && (earlier == nullptr || earlier->obstacle_ != obstacle_)) {
     TORCH_WARN("recfuse: the model now runs its original code, since ", obstacle_,

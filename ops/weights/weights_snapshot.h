@@ -15,12 +15,19 @@ inline constexpr size_t kHolderChanged = 2;
 // A list that fails every guard, since the tensor that marks the device is on none.
 const c10::IValue& noWeights();
 
+// The results of the steps, from copies of weights that have since been given the copies' values.
+struct ComputedAhead {
+  // Undefined where the result is a view of a copy.
+  std::vector<at::Tensor> entries;
+  std::vector<bool> wasCopied;
+};
+
 class WeightsSnapshot {
  public:
-  // `earlier` is the last snapshot that was made with the plan, or null. What has not changed since
+  // `earlier` is another snapshot that was made with the plan, or null. What has not changed since
   // then is not computed again.
   WeightsSnapshot(const WeightsPlan& plan, c10::ivalue::Object& module, c10::ivalue::Object& holder,
-                  const WeightsSnapshot* earlier);
+                  const WeightsSnapshot* earlier, const ComputedAhead* ahead);
 
   bool isOf(const c10::ivalue::Object& module, const c10::IValue& constants) const {
     return &module == module_ && module.slots().size() == slotCount_ &&
@@ -30,6 +37,7 @@ class WeightsSnapshot {
   bool holds() const { return watch_.holds(); }
   // noWeights(), if the module is no longer as the fast paths take it to be.
   const c10::IValue& tensors() const { return obstacle_.empty() ? tensors_ : noWeights(); }
+  const std::string& obstacle() const { return obstacle_; }
 
  private:
   class Reader;

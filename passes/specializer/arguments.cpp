@@ -51,7 +51,9 @@ Abstract Specializer::fromRequestPart(Value* value) {
       mark(read->s_(c10::attr::name, type.getAttributeName(slot)), Mark::OnEntry);
       cell.items.push_back(fromRequestPart(read->output()));
     }
-    return heap_.allocate(std::move(cell));
+    Abstract object = heap_.allocate(std::move(cell));
+    labelByFields(object.cell);
+    return object;
   }
   // Keys describe the model. The length of any other list may be that of the batch.
   auto keys = *cell.type == *c10::ListType::ofStrings() ? unpack(value) : std::nullopt;
@@ -68,6 +70,7 @@ void Specializer::storeField(CellId object, size_t slot, const Abstract& item) {
     setField(real, slot, item);
   }
   heap_.write(object).items[slot] = item;
+  labelByFields(object);
 }
 
 // Builds the containers in `given`, and still knows them.

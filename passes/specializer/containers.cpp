@@ -156,6 +156,7 @@ bool Specializer::runItemAccess(Node* node, const Abstracts& inputs) {
   }
   if (name == "aten::__getitem__") {
     const auto position = positionOf(*cell, inputs[1]);
+    if (position) labelByKey(cell->items[*position], inputs[1]);
     return position && bind(node, cell->items[*position]);
   }
   if (name == "aten::append") {

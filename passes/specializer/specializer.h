@@ -4,7 +4,7 @@
 //   evaluate.cpp      the walk, and the nodes that only pass values around
 //   control_flow.cpp  branches and loops;  merge.cpp  what two branches leave behind
 //   containers.cpp    lists, dicts and objects;  state.cpp  the module's attributes
-//   arguments.cpp     the objects of the request
+//   arguments.cpp     the objects of the request;  labels.cpp  what they call their tensors
 //   fold.cpp          running an op now;  recipes.cpp  remembering how;  emit.cpp  leaving it
 #pragma once
 
@@ -24,10 +24,15 @@ struct SpecializerOptions {
   int maxNesting = 200;
   // Nodes whose tensor is written to or returned, and so must be made anew on each call.
   std::unordered_set<const Node*> neverFold;
+  bool labelsTensors = false;
 };
 
 // The specializer has used its budget of steps, or unrolled a container too large to build.
 struct OverBudget : std::exception {};
+
+// The names that the model's own code had for a tensor, by Value::unique(): each list of strings
+// beside it in an object, and each key under which such an object was read from a dict.
+using Labels = std::unordered_map<size_t, std::vector<std::vector<std::string>>>;
 
 struct Specialized {
   std::shared_ptr<Graph> graph;
@@ -35,6 +40,8 @@ struct Specialized {
   // folded tensor came from, by its storage, and the module's containers that the graph hands on.
   std::unordered_map<const void*, std::vector<const Node*>> foldedBy;
   std::vector<IValue> exposedState;
+  // If they were asked for.
+  Labels labels;
 };
 
 class Specializer {
@@ -89,6 +96,11 @@ class Specializer {
   std::optional<Abstracts> unpack(Value* list);
   Abstract fromValue(const IValue& value, const TypePtr& type,
                      const std::function<Abstract(const IValue&, const TypePtr&)>& leaf);
+
+  // labels.cpp
+  void labelByFields(CellId object);
+  void labelByKey(const Abstract& item, const Abstract& key);
+  void labelTensorsIn(CellId object, const std::vector<std::string>& names);
 
   // state.cpp
   Abstract fromState(const IValue& value, std::shared_ptr<const StatePath> path);

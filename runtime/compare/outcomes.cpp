@@ -7,16 +7,17 @@
 #include <torch/csrc/jit/runtime/jit_exception.h>
 #include <torch/custom_class.h>
 
+#include "ops/core/tally.h"
 #include "passes/analysis/module_state.h"
 #include "passes/ir/inlining.h"
 #include "passes/module/state_copier.h"
+#include "runtime/fast_path.h"
 #include "runtime/model_file.h"
 #include "runtime/requests.h"
 
 namespace recfuse {
 namespace {
 
-constexpr const char* kGeneralForward = "recfuse_general_forward";
 constexpr size_t kMaxKeptBytes = size_t{256} << 20;
 
 // A TorchBind object hides its size, and may refuse to be copied.
@@ -134,6 +135,7 @@ std::vector<Outcome> Runner::run(const RunOptions& options) {
     tolerance_ = toleranceOf(made);
   }
   const PlainModes modes;
+  const TallyScope uncounted(nullptr);
   size_t room = kMaxKeptBytes;
   const bool keeps = std::exchange(hasRun_, true) && fitsIn(room, loaded->module._ivalue());
   const jit::Module module =

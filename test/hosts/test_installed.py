@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,12 +12,14 @@ from pathlib import Path
 import fbgemm_gpu
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torchrec.distributed.global_settings import set_propogate_device
 from torchrec.inference.modules import quantize_inference_model, shard_quant_model
 
 import recfuse
 from recfuse_command import native_root
+from support.command import command
+from support.rewriting import as_module
 from tools.models.workloads import Towers, export, towers_request
 
 ROOT = Path(__file__).parents[2]
@@ -113,19 +116,43 @@ def test_printed_variables_serve_a_sharded_model(installed, served):
     assert call_as_deployed(installed, served[:1], *served) == "60 right answers\n"
 
 
-@pytest.mark.parametrize("name", ["dlrm_int8", "mmoe"])
-def test_printed_variables_serve_a_triton_folder(installed, workload_file, tmp_path, name):
+@pytest.mark.parametrize(("name", "packs"), [("dlrm_int8", "--no-packed"), ("mmoe", "--packed")])
+def test_printed_variables_serve_a_triton_folder(installed, workload_file, tmp_path, name, packs):
     path = workload_file(name)
     model, requests = torch.jit.load(path), path.with_suffix(".requests.pt")
     recfuse.optimize(model, requests).save(tmp_path / "fast.pt")
     with torch.no_grad():
         cases = [(each[0], tuple(tree_leaves(model(*each)))) for each in torch.load(requests)]
+    command("deploy", tmp_path / "fast.pt", "--inputs", requests, "--triton", tmp_path, packs)
+    if packs == "--packed":
+        pack = runpy.run_path(str(tmp_path / "pack.py"))["pack"]
+        cases = [
+            (tree_map(torch.from_numpy, pack(tree_map(torch.Tensor.numpy, inputs))), answers)
+            for inputs, answers in cases
+        ]
     torch.save(cases, tmp_path / "cases.pt")
-    deploy = tmp_path / "fast.pt", "--inputs", requests, "--triton", tmp_path / name
-    printed = call_as_deployed(
-        installed, deploy, tmp_path / name / "1" / "model.pt", tmp_path / "cases.pt"
-    )
+    served = tmp_path / "1" / "model.pt", tmp_path / "cases.pt"
+    printed = call_as_deployed(installed, [tmp_path / "fast.pt"], *served)
     assert printed == f"{20 * len(cases)} right answers\n"
+
+
+def iterates(self, fields: dict[str, torch.Tensor]):
+    return torch.cat(fields.values())
+
+
+def test_host_is_as_strict_as_triton(installed, tmp_path):
+    request = {key: torch.rand(2) for key in ("user", "item", "city", "hour")}
+    as_module(iterates).save(tmp_path / "model.pt")
+    torch.save([(request,)], tmp_path / "requests.pt")
+    torch.save([(request, (torch.cat(list(request.values())),))], tmp_path / "cases.pt")
+    command(
+        "deploy", tmp_path / "model.pt", "--inputs", tmp_path / "requests.pt", "--triton", tmp_path
+    )
+    for model, right in ((tmp_path / "model.pt", 0), (tmp_path / "1" / "model.pt", 20)):
+        assert (
+            call(installed / "unaware_host", model, tmp_path / "cases.pt")
+            == f"{right} right answers\n"
+        )
 
 
 def test_cmake_project_rewrites_and_runs_towers(installed, workload_file):
@@ -142,9 +169,19 @@ def test_only_the_public_api_is_exported(installed):
         ).splitlines()
         return {line.split(maxsplit=2)[2].split("(")[0].split("[")[0] for line in lines}
 
-    # With this class, librecfuse_rewrite.so tries which layers it may round.
-    owners = {name.rpartition("::")[0] for name in exported("librecfuse.so")}
-    assert owners == {"recfuse::rows::PrecisionTrial"}
+    # With these, librecfuse_rewrite.so tries precisions, stages updates, counts and profiles.
+    owners = {name.replace("::rows", "").split("::")[1] for name in exported("librecfuse.so")}
+    assert owners == {
+        "PrecisionTrial",
+        "StagedWeights",
+        "StepTimer",
+        "Tally",
+        "TallyScope",
+        "countFallback",
+        "countRequest",
+        "countersOfWeights",
+        "withoutNumbers",
+    }
     headers = "".join(path.read_text() for path in (installed / "prefix" / "include").rglob("*.h"))
     assert "recfuse::optimize" in exported("librecfuse_rewrite.so")
     # The command and the Python package link the passes from this library, and need a few helpers.
@@ -154,14 +191,18 @@ def test_only_the_public_api_is_exported(installed):
         "StateCopier",
         "allNodes",
         "asTorchRunsIt",
+        "blankOf",
         "countNodes",
         "elementsOf",
+        "filledIn",
         "forEachChild",
         "hasTrait",
         "inEvalMode",
         "judgeChanges",
+        "objectionToBatching",
         "pairUp",
         "toleranceOf",
+        "warmUpKindOf",
         "whereEqual",
     }
     unlisted = [

@@ -66,12 +66,11 @@ class RowCache : public testing::Test {
     const c10::IValue first = x;
     const c10::IValue second = at::randn({x.size(0), width});
     rows::Binding binding;
-    return cache.get(plan, {&weights, &first, &second}, binding).ready;
+    return cache.get({&weights, &first, &second}, binding).ready;
   }
 
-  rows::RowsPlan plan = makePlan();
   c10::IValue weights = at::randn({9, 5});
-  rows::ProgramCache cache;
+  rows::ProgramCache cache{std::make_shared<rows::RowsPlan>(makePlan())};
 };
 
 TEST_F(RowCache, OneScheduleServesEveryBatch) {

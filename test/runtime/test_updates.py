@@ -1,5 +1,7 @@
 """Predictor.update from Python. predictor_test.cpp has the same under load."""
 
+import copy
+
 import pytest
 import torch
 from torch import Tensor, nn
@@ -77,3 +79,46 @@ def test_step_of_a_fused_optimizer_is_followed():
     torch.optim.Adam(model.parameters(), lr=0.1, fused=True).step()
     with torch.no_grad():
         torch.testing.assert_close(fast(x), model(x))
+
+
+class Layers(nn.Module):
+    """Its weights are packed, viewed, computed from, tied and read as they are."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.norm = nn.Linear(64, 2048), nn.BatchNorm1d(2048)
+        self.narrow, self.tied = nn.Linear(2048, 8), nn.Linear(8, 8)
+        self.again = nn.Linear(8, 8)
+        self.again.weight = self.tied.weight
+
+    def forward(self, x: Tensor):
+        x = self.again(self.tied(self.narrow(self.norm(self.wide(x)).relu())))
+        return x @ self.tied.weight.tanh(), self.narrow.weight.t()[:8].cumsum(0) + x.sum()
+
+
+def test_update_computes_and_packs_before_any_request():
+    model, x = Layers().eval().requires_grad_(False), torch.randn(3, 64)
+    shared = torch.jit.script(copy.deepcopy(model))
+    predictor = recfuse.Predictor(shared, [(x,)])
+    usual = predictor.allocations(x)
+    for name, weight in model.state_dict().items():
+        if weight.is_floating_point():
+            predictor.update({name: weight.add_(torch.rand_like(weight) / 50)})
+            assert predictor.allocations(x) == usual, name
+            assert_equal(predictor(x), model(x), rtol=1e-4, atol=1e-4)
+    # No view of a staged copy stays in use.
+    for each in (model, shared):
+        each.narrow.weight.mul_(0.5)
+    assert_equal(predictor(x), model(x), rtol=1e-4, atol=1e-4)
+    assert predictor.counters()["fallbacks"] == {}
+
+
+def test_write_to_one_layer_packs_no_other():
+    model, x = torch.jit.script(Layers().eval().requires_grad_(False)), torch.randn(3, 64)
+    predictor = recfuse.Predictor(model, [(x,)])
+    peaks = []
+    for weight in (model.tied.weight, model.wide.weight):
+        weight.mul_(0.5)
+        peaks.append(predictor.allocations(x)[1])
+        assert_equal(predictor(x), model(x), rtol=1e-4, atol=1e-4)
+    assert peaks[0] < model.wide.weight.nbytes / 2 < peaks[1]

@@ -1,12 +1,15 @@
 """The Triton model folder. test/hosts starts a server with the variables."""
 
 import re
+import runpy
+import subprocess
 from typing import Optional
 
 import pytest
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+import recfuse
 from support.answers import assert_equal
 from support.command import command, refusal
 from support.rewriting import as_module
@@ -14,17 +17,19 @@ from support.rewriting import as_module
 ODD = 'a "b"\\\n'
 
 
-def deploy(folder, forward, samples, run=command):
-    as_module(forward).save(folder / "model.pt")
+def deploy(folder, forward, samples, run=command, options=()):
+    (forward if isinstance(forward, nn.Module) else as_module(forward)).save(folder / "model.pt")
     torch.save(samples, folder / "requests.pt")
     inputs = "--inputs", folder / "requests.pt"
-    return run("deploy", folder / "model.pt", *inputs, "--triton", folder / "models" / "ranker")
+    return run(
+        "deploy", folder / "model.pt", *inputs, "--triton", folder / "models" / "ranker", *options
+    )
 
 
 def written(folder):
     """The module, and the name, type and dims of each input and output."""
     config = (folder / "models" / "ranker" / "config.pbtxt").read_text()
-    ports = re.findall(r'name: "([^"]*)" data_type: TYPE_(\w+) dims: \[ (.*) \]', config)
+    ports = re.findall(r'name: "([^"]*)" data_type: TYPE_(\w+) dims: \[ ([^]]*) \]', config)
     unescaped = [(name.encode().decode("unicode_escape"), *rest) for name, *rest in ports]
     return torch.jit.load(folder / "models" / "ranker" / "1" / "model.pt"), unescaped
 
@@ -37,7 +42,6 @@ def test_signature_that_fits_needs_no_wrapper(tmp_path):
     result = deploy(tmp_path, fits, samples)
     module, ports = written(tmp_path)
     assert (result.stderr, list(module.children())) == ("", [])
-    assert result.stdout.endswith("/torch/lib\nLD_PRELOAD=\n")
     assert ports == [
         ("x", "FP32", "-1, 4"),
         ("ids", "INT32", "-1, -1"),
@@ -86,4 +90,117 @@ def counts(self, x: Tensor, scale: int):
 def test_no_wrapper_fits(tmp_path, forward, other, cause):
     samples = [(torch.ones(2), 1), (torch.ones(2), other)]
     assert cause in deploy(tmp_path, forward, samples, refusal)
+    assert not (tmp_path / "models").exists()
+
+
+def test_variables_keep_what_the_shell_has(tmp_path):
+    as_module(scales).save(tmp_path / "model.pt")
+    script = command("deploy", tmp_path / "model.pt").stdout + 'echo "$LD_LIBRARY_PATH|$LD_PRELOAD"'
+    for had, ending in (("", "/torch/lib|\n"), ("/a b", "/torch/lib:/a b|/a b\n")):
+        variables = f"LD_LIBRARY_PATH='{had}' LD_PRELOAD='{had}'\n"
+        assert subprocess.check_output(["sh", "-c", variables + script], text=True).endswith(ending)
+
+
+def joins(self, fields: dict[str, Tensor]):
+    return torch.cat(fields.values())
+
+
+def test_dict_gets_the_order_of_the_samples(tmp_path):
+    a, b = torch.zeros(1), torch.ones(1)
+    deploy(tmp_path, joins, [({"a": a, "b": b},)])
+    assert_equal(written(tmp_path)[0]({"b": b, "a": a}), (torch.cat([a, b]),))
+    samples = [({"a": a, "b": b},), ({"b": b, "a": a},)]
+    assert "depend on the order of a dict" in deploy(tmp_path, joins, samples, refusal)
+
+
+def test_optional_tensor_becomes_a_tensor(tmp_path):
+    def weighs(self, x: Tensor, weights: Optional[Tensor] = None):
+        return x if weights is None else x * weights
+
+    deploy(tmp_path, weighs, [(torch.ones(2), torch.ones(2))])
+    arguments = written(tmp_path)[0].forward.schema.arguments[1:]
+    assert [each.type.kind() for each in arguments] == ["TensorType"] * 2
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    def mixes(self, fields: dict[str, Tensor], scale: Tensor):
+        return fields.values()[0] * 2, fields["x"].t() * scale, ~fields["mask"], fields["ids"] + 1
+
+    folder = tmp_path_factory.mktemp("packed")
+    fields = {
+        ODD: torch.arange(4).int(),
+        "x": torch.rand(2, 3),
+        "mask": torch.rand(2, 1, 2) > 0.5,
+        "ids": torch.arange(0),
+    }
+    deploy(folder, mixes, [(fields, torch.tensor(2.0))], options=["--packed"])
+    request = {f"fields.{key}": each.numpy() for key, each in fields.items()}
+    request["scale"] = torch.tensor([2.0]).numpy()
+    pack = runpy.run_path(str(folder / "models" / "ranker" / "pack.py"))["pack"]
+    return written(folder)[0], pack, request, as_module(mixes)(fields, torch.tensor(2.0))
+
+
+def test_packed_request_gives_the_answers(packed):
+    module, pack, request, expected = packed
+    packs = {name: torch.from_numpy(each) for name, each in pack(request).items()}
+    assert sorted(packs) == ["packed_bool", "packed_float32", "packed_int32", "packed_int64"]
+    assert_equal(module(**packs), expected)
+    with pytest.raises(ValueError, match="'scale' must be a 1-D array of float32"):
+        pack(request | {"scale": request["scale"].astype("float64")})
+    with pytest.raises(ValueError, match="has no inputs"):
+        pack(request | {"other": request["scale"]})
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("packed_int64", lambda head: head[:3], "too short"),
+        ("packed_int64", lambda head: head + 1, "not made with the pack.json"),
+        ("packed_int64", lambda head: head.index_fill(0, torch.tensor(1), -4), "negative"),
+        ("packed_int64", lambda head: head.index_fill(0, torch.tensor(1), 2**62), "another length"),
+        ("packed_float32", lambda floats: floats[1:], "packed_float32 has another length"),
+    ],
+)
+def test_malformed_pack_is_refused(packed, name, damage, cause):
+    module, pack, request, _ = packed
+    packs = {name: torch.from_numpy(each) for name, each in pack(request).items()}
+    with pytest.raises(torch.jit.Error, match=f"AssertionError: malformed pack: .*{cause}"):
+        module(**packs | {name: damage(packs[name])})
+
+
+class Scores(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.table, self.head, self.ending = nn.Embedding(9, 4), nn.Linear(8, 4), ending
+
+    def forward(self, ids: Tensor):
+        x = self.head(self.table(ids).flatten(1))
+        if self.ending == "centres":
+            x = x - x.mean(0)
+        if self.ending == "counts":
+            x = x + (x.size(0) // 100)
+        if self.ending == "branches" and x.size(0) > 100:
+            x = -x
+        if self.ending == "numbers":
+            x = x + (torch.arange(x.size(0)) > 100).unsqueeze(1)
+        return x[:, :1].sigmoid().squeeze() if self.ending == "squeezes" else x.sum(1)
+
+
+def deploy_batched(folder, ending, run):
+    samples = [(torch.randint(9, (rows, 2)),) for rows in (4, 7)]
+    fast = recfuse.optimize(torch.jit.script(Scores(ending).eval()), samples)
+    return deploy(folder, fast, samples, run, ["--max-batch", 64])
+
+
+def test_rows_that_stay_apart_may_be_batched(tmp_path):
+    deploy_batched(tmp_path, "", command)
+    assert written(tmp_path)[1] == [("ids", "INT64", "2"), ("output__0", "FP32", "1")]
+    config = (tmp_path / "models" / "ranker" / "config.pbtxt").read_text()
+    assert all(each in config for each in ("max_batch_size: 64", "dynamic_batching", "reshape"))
+
+
+@pytest.mark.parametrize("ending", ["centres", "counts", "branches", "numbers", "squeezes"])
+def test_batching_is_refused_where_it_may_be_wrong(tmp_path, ending):
+    assert "batching is not sure to be right" in deploy_batched(tmp_path, ending, refusal)
     assert not (tmp_path / "models").exists()

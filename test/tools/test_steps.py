@@ -1,7 +1,9 @@
 """What the command shows of row programs, on the model that docs/rows.md follows."""
 
 import json
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -59,3 +61,20 @@ def test_profile_says_why_a_request_is_left_to_torch(tmp_path):
     models = json.loads(command(*arguments, "--json").stdout)["models"]
     assert [each["fallbacks"] for each in models] == [{}, {reason: 1}]
     assert reason in command(*arguments).stdout
+
+
+def test_profile_times_each_step_and_notices_a_shared_core(workload_file, tmp_path):
+    path = workload_file("small_dlrm")
+    core = min(os.sched_getaffinity(0))
+    pinned = {"preexec_fn": lambda: os.sched_setaffinity(0, {core})}
+    inputs = "--inputs", path.with_suffix(".requests.pt"), "--seconds", 0.5
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"], **pinned) as rival:
+        try:
+            printed = command(
+                "profile", path, *inputs, "--html", tmp_path / "page", **pinned
+            ).stdout
+        finally:
+            rival.kill()
+    for text in (printed, (tmp_path / "page").read_text()):
+        assert "% of a core" in text and "teps of row program 0" in text
+        assert "multiply by" in text.partition("teps of row program 0")[2]

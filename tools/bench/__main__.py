@@ -22,6 +22,7 @@ from tools.bench.rewriting import rewriting
 from tools.bench.routes import exported, python_calls
 from tools.bench.scaling import long_histories, many_items
 from tools.bench.sequences import ALL_CASES, more_retrieval, retrieval, sequence_rankers
+from tools.bench.serving import serving
 from tools.bench.settings import Settings
 from tools.bench.sparse import small_ops
 from tools.models import trained
@@ -43,6 +44,7 @@ OF_MODELS = {
         histories,
         models,
         throughput,
+        serving,
         overheads,
         exported,
         through_compile,

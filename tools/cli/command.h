@@ -64,6 +64,7 @@ std::unique_ptr<Command> addOptimize(CLI::App& app);
 std::unique_ptr<Command> addExplain(CLI::App& app);
 std::unique_ptr<Command> addProfile(CLI::App& app);
 std::unique_ptr<Command> addVerify(CLI::App& app);
+std::unique_ptr<Command> addTables(CLI::App& app);
 std::unique_ptr<Command> addDeploy(CLI::App& app);
 
 // Replaces the last line on a terminal, and is silent elsewhere. Empty text clears it.

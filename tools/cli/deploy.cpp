@@ -2,7 +2,7 @@
 
 #include "tools/cli/command.h"
 #include "tools/deploy/libraries.h"
-#include "tools/deploy/triton.h"
+#include "tools/deploy/triton_folder.h"
 
 namespace recfuse::cli {
 namespace {
@@ -24,51 +24,74 @@ class DeployCommand final : public Command {
  public:
   explicit DeployCommand(CLI::App& app) : Command(app) {
     app.add_option("model", model_, "The model to serve")->required();
-    app.add_option("--triton", folder_, "Also write a Triton model folder; needs --inputs")
-        ->type_name("REPOSITORY/NAME");
+    CLI::Option* triton =
+        app.add_option("--triton", folder_,
+                       "Also add a version to a Triton model folder; needs --inputs")
+            ->type_name("REPOSITORY/NAME");
     addInputs();
     addDevice();
+    const auto addNumber = [&](const char* name, std::optional<int>& number, int least,
+                               const char* help) {
+      app.add_option(name, number, help)
+          ->check(CLI::Range(least, INT32_MAX))
+          ->type_name("N")
+          ->needs(triton);
+    };
+    addNumber("--model-version", version_, 1,
+              "The version to write or replace; by default the next");
+    addNumber("--instances", settings_.instances, 1, "How many requests Triton runs at once");
+    addNumber("--threads", settings_.threads, 1, "Threads within one request");
+    addNumber("--max-batch", settings_.maxBatch, 0,
+              "Let Triton join requests up to N rows, if that is provably right");
+    app.add_flag("--share-weights,!--no-share-weights", settings_.sharesWeights,
+                 "One copy of the weights for all instances")
+        ->needs(triton);
+    app.add_flag("--packed,!--no-packed", settings_.packs,
+                 "Take one tensor for each dtype, and write pack.py for clients")
+        ->needs(triton);
   }
 
  private:
   int run() override {
     const ModelFile model = load(model_);
     Json result = environmentFor(torchScriptFile(model_), libraries());
-    if (!folder_.empty()) result["wrapper"] = writeTritonFolder(model);
+    if (!folder_.empty()) {
+      const int64_t version = version_ ? *version_ : nextVersionIn(folder_);
+      refuseToReplaceInputs(folder_ / std::to_string(version) / "model.pt", {model_});
+      refuseToReplaceInputs(folder_ / "config.pbtxt", {model_});
+      // CLI11 sets a flag that is not given, too.
+      if (app().count("--share-weights") == 0) settings_.sharesWeights.reset();
+      if (app().count("--packed") == 0) settings_.packs.reset();
+      if (app().count("--device") > 0) settings_.device = device();
+      const Deployed deployed =
+          writeTritonFolder(folder_, version, model, someRequestsFor(model.module), settings_);
+      result["version"] = version;
+      result["wrapper"] = deployed.adaptations;
+      result["notes"] = deployed.notes;
+    }
     show(result, print);
     return 0;
-  }
-
-  // Returns what the wrapper does.
-  std::vector<std::string> writeTritonFolder(const ModelFile& model) const {
-    const fs::path modelFile = folder_ / "1" / "model.pt";
-    const fs::path configFile = folder_ / "config.pbtxt";
-    refuseToReplaceInputs(modelFile, {model_});
-    refuseToReplaceInputs(configFile, {model_});
-    const TritonModel fitted = fitForTriton(model.module, someRequestsFor(model.module), device());
-    const std::string config = tritonConfig(fitted, device());
-    std::error_code error;
-    fs::create_directories(modelFile.parent_path(), error);
-    if (error)
-      throw Error(fmt::format("{}: cannot be made: {}.", folder_.string(), error.message()));
-    // The small file is written once the large one is known to be good.
-    saveModel({fitted.module, model.extraFiles}, modelFile, [&](const fs::path& draft) {
-      loadModel(draft);
-      saveText(config, configFile);
-    });
-    return fitted.adaptations;
   }
 
   // Only the variables go to standard output, so that a shell can take it whole.
   static void print(const Json& result) {
     for (const Json& adaptation : result.value("wrapper", Json::array()))
       fmt::print(stderr, "recfuse: a wrapper {}\n", adaptation.get<std::string>());
-    for (const char* name : {"LD_LIBRARY_PATH", "LD_PRELOAD"})
-      fmt::print("{}={}\n", name, asShellWord(result[name]));
+    for (const Json& note : result.value("notes", Json::array()))
+      fmt::print(stderr, "recfuse: {}\n", note.get<std::string>());
+    if (result.value("version", 1) > 1)
+      fmt::print(stderr, "recfuse: wrote version {}\n", result["version"].get<int64_t>());
+    // What the server's shell has already stays, after ours.
+    for (const char* name : {"LD_LIBRARY_PATH", "LD_PRELOAD"}) {
+      const std::string ours = asShellWord(result[name]);
+      fmt::print("{0}={1}\"${{{0}:+{2}${0}}}\"\n", name, ours, ours.empty() ? "" : ":");
+    }
   }
 
   std::string model_;
   fs::path folder_;
+  std::optional<int> version_;
+  TritonSettings settings_;
 };
 
 }  // namespace

@@ -14,8 +14,8 @@ int runChosen(int argc, char** argv) {
                "recfuse");
   app.set_version_flag("--version", "recfuse " RECFUSE_VERSION " for torch " TORCH_VERSION);
   app.require_subcommand(1);
-  const std::array commands{addOptimize(app), addExplain(app), addProfile(app), addVerify(app),
-                            addDeploy(app)};
+  const std::array commands{addOptimize(app), addExplain(app), addProfile(app),
+                            addVerify(app),   addTables(app),  addDeploy(app)};
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

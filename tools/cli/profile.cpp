@@ -40,6 +40,32 @@ void printOps(const Json& models) {
   }
 }
 
+// In their order, without those that take too little to matter.
+void printSteps(const Json& programs) {
+  constexpr double kLeastShare = 0.01;
+  double all = 0;
+  for (const Json& program : programs) {
+    for (const Json& step : program["steps"]) all += step["time_us"].get<double>();
+  }
+  for (size_t number = 0; const Json& program : programs) {
+    fmt::print("\nsteps of row program {} for request {}, us\n", number++,
+               program["request"].get<size_t>());
+    const auto printStep = [&](double time, std::string_view text) {
+      fmt::print("{:>10.1f} {:>3.0f}%  {:.100}\n", time, 100 * time / all, text);
+    };
+    double others = 0;
+    size_t hidden = 0;
+    for (const Json& step : program["steps"]) {
+      const double time = step["time_us"];
+      const bool isShown = time >= kLeastShare * all;
+      if (isShown) printStep(time, step["step"].get<std::string>());
+      others += isShown ? 0 : time;
+      hidden += isShown ? 0 : 1;
+    }
+    if (hidden > 0) printStep(others, fmt::format("{} other steps (see --json or --html)", hidden));
+  }
+}
+
 void printProfile(const Json& profile) {
   const Json& models = profile["models"];
   const auto latency = [](const Json& times) {
@@ -70,7 +96,10 @@ void printProfile(const Json& profile) {
       printRow("    fastest as", models, otherWay);
   }
   printOps(models);
+  printSteps(models.back()["programs"]);
   fmt::print("\n");
+  if (profile.contains("warning"))
+    fmt::print("warning: {}.\n", profile["warning"].get<std::string>());
   for (const auto& [reason, count] : models.back()["fallbacks"].items())
     fmt::print("left to torch by a row program, {} times: {}\n", count.get<int64_t>(), reason);
   if (profile.contains("speedup")) printSpeedups(profile);

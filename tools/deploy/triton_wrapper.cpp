@@ -6,6 +6,7 @@
 #include "runtime/compare/outcomes.h"
 #include "runtime/model_file.h"
 #include "tools/deploy/triton.h"
+#include "tools/deploy/triton_pack.h"
 
 namespace recfuse {
 namespace {
@@ -85,8 +86,10 @@ TypePtr withoutNone(const TypePtr& type) {
 // Writes the wrapper's forward. The model's keys and values enter it as attributes, never as text.
 class Wrapper {
  public:
-  Wrapper(const jit::Module& model, c10::Device device)
-      : device_(device), result_{jit::Module(c10::QualifiedName("__torch__.recfuse.ForTriton"))} {
+  Wrapper(const jit::Module& model, c10::Device device, bool packs)
+      : device_(device),
+        packs_(packs),
+        result_{jit::Module(c10::QualifiedName("__torch__.recfuse.ForTriton"))} {
     result_.module.register_attribute("training", c10::BoolType::get(), false);
     result_.module.register_module("model", model);
   }
@@ -103,16 +106,16 @@ class Wrapper {
           carriers == 1 && holdsTensor(seen[0]) &&
           *parameters[i].type() ==
               *c10::DictType::create(c10::StringType::get(), c10::TensorType::get());
-      const size_t lines = lines_.size();
-      const size_t adaptations = result_.adaptations.size();
-      const std::string built =
-          argument(seen, parameters[i].type(), parameters[i].name(), isTheDict);
-      const bool passesOn = isTheDict && result_.adaptations.size() == adaptations;
-      if (passesOn) lines_.resize(lines);
-      arguments_.push_back(passesOn ? "inputs" : built);
+      const std::string& name = parameters[i].name();
+      arguments_.push_back(argument(seen, parameters[i].type(), name, isTheDict));
+      // The backend fills its dict in the order of a hash map, and the model may iterate it.
+      if (isTheDict) adapt("puts {} in the order of the samples", name);
       if (holdsTensor(seen[0]) && !seen[0].isTensor() && !isTheDict)
-        adapt("builds {} from named tensors", parameters[i].name());
+        adapt("builds {} from named tensors", name);
+      if (seen[0].isTensor() && parameters[i].type()->kind() != Kind::TensorType)
+        adapt("always takes {} as a tensor", name);
     }
+    if (packs_) adapt("unpacks {} inputs from one tensor for each dtype", result_.inputs.size());
     if (result_.inputs.empty()) refuse("forward", "takes no tensor");
   }
 
@@ -125,16 +128,26 @@ class Wrapper {
     if (result_.outputs.empty()) refuse("forward", "returns no tensor");
   }
 
+  // Of the keys of a dict, between two samples.
+  bool ordersDiffer() const { return ordersDiffer_; }
+
   TritonModel finish() && {
     if (result_.adaptations.empty()) {
       result_.module = result_.module.attr("model").toModule();
       return std::move(result_);
     }
+    if (packs_) {
+      result_.packed = std::move(result_.inputs);
+      const PackLayout layout(result_.packed);
+      result_.inputs = layout.packs();
+      lines_.insert(lines_.begin(), layout.unpackingCode());
+    }
     const auto parameter = [](const Port& port) { return port.name + ": Tensor"; };
     result_.module.define(fmt::format(
         "def forward(self, {}):\n{}  result = self.model.forward({})\n  return ({},)\n",
-        takesDict_ ? "inputs: Dict[str, Tensor]"
-                   : fmt::format("{}", fmt::join(c10::fmap(result_.inputs, parameter), ", ")),
+        takesDict_ && !packs_
+            ? "inputs: Dict[str, Tensor]"
+            : fmt::format("{}", fmt::join(c10::fmap(result_.inputs, parameter), ", ")),
         fmt::join(lines_, ""), fmt::join(arguments_, ", "), fmt::join(returned_, ", ")));
     return std::move(result_);
   }
@@ -160,6 +173,10 @@ class Wrapper {
     const TypePtr type = withoutNone(declared);
     if (type->kind() == Kind::UnionType || type->kind() == Kind::AnyType)
       refuse(name, "has no one type. Export a forward that takes tensors");
+    const auto keysOf = [&](const IValue& each) {
+      return c10::fmap(itemsOf({each}, name), [](const auto& item) { return item.first; });
+    };
+    for (const IValue& each : seen) ordersDiffer_ |= keysOf(each) != keysOf(seen[0]);
     std::vector<std::string> parts;
     for (const auto& [key, item] : itemsOf(seen, name)) {
       const std::string part =
@@ -178,8 +195,10 @@ class Wrapper {
     if (!names_.insert(name).second) refuse(name, "would name two inputs. Rename one");
     result_.inputs.push_back(
         {name, c10::fmap(seen, [](const IValue& each) { return each.toTensor(); })});
-    std::string read =
-        takesDict_ ? fmt::format("inputs[{}]", constant(name, c10::StringType::get())) : name;
+    std::string read = packs_ ? fmt::format("i{}", result_.inputs.size() - 1)
+                       : takesDict_
+                           ? fmt::format("inputs[{}]", constant(name, c10::StringType::get()))
+                           : name;
     if (seen[0].toTensor().dim() > 0) return read;
     adapt("takes {} with the shape [1]", name);
     return read + ".squeeze(0)";
@@ -233,26 +252,44 @@ class Wrapper {
   }
 
   c10::Device device_;
+  bool packs_;
   TritonModel result_;
   bool takesDict_ = false;
+  bool ordersDiffer_ = false;
   std::set<std::string> names_;
   std::vector<std::string> lines_;
   std::vector<std::string> arguments_;
   std::vector<std::string> returned_;
 };
 
+void requireSameResults(const TritonModel& model) {
+  std::vector<Tensors> requests;
+  for (size_t i = 0; i < model.inputs[0].seen.size(); ++i)
+    requests.push_back(sampleOf(model.inputs, i));
+  const auto areAlike = [](const at::Tensor& a, const at::Tensor& b) {
+    return a.sizes() == b.sizes() && a.allclose(b, 1e-4, 1e-5, /*equal_nan=*/true);
+  };
+  for (size_t i = 0; const auto& results : callAsTriton(model, requests)) {
+    if (!results || !std::ranges::equal(*results, sampleOf(model.outputs, i++), areAlike))
+      refuse("its results",
+             "depend on the order of a dict, which differs between the samples. Give samples that "
+             "agree");
+  }
+}
+
 }  // namespace
 
 TritonModel fitForTriton(const jit::Module& module, const std::vector<Request>& samples,
-                         c10::Device device) {
+                         c10::Device device, bool packs) {
   const c10::FunctionSchema& schema = module.get_method("forward").function().getSchema();
-  Wrapper wrapper(module, device);
+  Wrapper wrapper(module, device, packs);
   wrapper.takeArguments(c10::ArrayRef(schema.arguments()).slice(1), samples);
+  const c10::Device here = isAvailable(device) ? device : c10::kCPU;
   Seen results;
   // On a copy, so that the saved model's state is not that after the samples.
-  jit::Module copy = inEvalMode(movedTo(StateCopier().copy(module._ivalue()).toModule(), device));
+  jit::Module copy = inEvalMode(movedTo(StateCopier().copy(module._ivalue()).toModule(), here));
   for (const Outcome& outcome :
-       Runner([&] { return copy; }, [&](const jit::Module&) { return samples; }, device).run()) {
+       Runner([&] { return copy; }, [&](const jit::Module&) { return samples; }, here).run()) {
     if (outcome.error) {
       throw Error(fmt::format("request {} raises: {}. Give requests that the model accepts.",
                               results.size(), *outcome.error));
@@ -260,7 +297,11 @@ TritonModel fitForTriton(const jit::Module& module, const std::vector<Request>& 
     results.push_back(outcome.result);
   }
   wrapper.takeResults(results, schema.returns()[0].type());
-  return std::move(wrapper).finish();
+  const bool ordersDiffer = wrapper.ordersDiffer();
+  TritonModel fitted = std::move(wrapper).finish();
+  fitted.trialDevice = here;
+  if (ordersDiffer) requireSameResults(fitted);
+  return fitted;
 }
 
 }  // namespace recfuse

@@ -85,8 +85,10 @@ std::vector<Contender> contendersFor(const NamedModule& model, const std::vector
   return contenders;
 }
 
-void race(std::vector<std::vector<Contender>>& models, const ProfileOptions& options) {
-  const double end = microsecondsOn(c10::kCPU) + options.seconds * 1e6;
+double race(std::vector<std::vector<Contender>>& models, const ProfileOptions& options) {
+  const double start = microsecondsOn(c10::kCPU);
+  const double ranBefore = microsecondsOnCore();
+  const double end = start + options.seconds * 1e6;
   for (int round = 0; round < kMinRounds || microsecondsOn(c10::kCPU) < end; ++round) {
     for (Contender& contender : std::views::join(models)) {
       for (size_t i = 0; i < contender.requests.size(); ++i) {
@@ -97,6 +99,7 @@ void race(std::vector<std::vector<Contender>>& models, const ProfileOptions& opt
       }
     }
   }
+  return (microsecondsOnCore() - ranBefore) / (microsecondsOn(c10::kCPU) - start);
 }
 
 }  // namespace recfuse

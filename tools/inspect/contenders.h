@@ -22,7 +22,8 @@ struct Contender {
 std::vector<Contender> contendersFor(const NamedModule& model, const std::vector<Request>& requests,
                                      const ProfileOptions& options);
 
-// Fills in the times of each model's contenders, which take turns.
-void race(std::vector<std::vector<Contender>>& models, const ProfileOptions& options);
+// Fills in the times of each model's contenders, which take turns. Returns the share of that time
+// for which this thread had a core.
+double race(std::vector<std::vector<Contender>>& models, const ProfileOptions& options);
 
 }  // namespace recfuse

@@ -52,6 +52,8 @@ std::string summary(const Json& profile) {
                       ? fmt::format(": {:.2f}× the speed", profile["speedup"].get<double>())
                       : "",
                   escape(profile["device"]), profile["threads"].get<int>());
+  if (profile.contains("warning"))
+    html += fmt::format("<p><b>Warning:</b> {}.</p>", escape(profile["warning"]));
   html +=
       "<table><tr><th>model<th>runs as<th>p50 µs<th>p99 µs<th>nodes in graph<th>nodes "
       "run<th>allocations";
@@ -114,6 +116,28 @@ std::string opTimes(const Json& models) {
   return html + "</table>";
 }
 
+std::string stepTimes(const Json& models) {
+  const Json& programs = models.back()["programs"];
+  double largest = 0;
+  for (const Json& program : programs) {
+    for (const Json& step : program["steps"])
+      largest = std::max(largest, step["time_us"].get<double>());
+  }
+  std::string html;
+  for (size_t number = 0; const Json& program : programs) {
+    html += fmt::format(
+        R"(<h2>Steps of row program {}</h2><p class="note">For request {}, on all threads.</p><table>)",
+        number++, program["request"].get<size_t>());
+    for (const Json& step : program["steps"]) {
+      html +=
+          fmt::format(R"(<tr><td><code>{}</code><td style="width:40%">{})", escape(step["step"]),
+                      bar(models.size() - 1, step["time_us"], largest, ""));
+    }
+    html += "</table>";
+  }
+  return html;
+}
+
 std::string fusions(const Json& remarks) {
   if (remarks.empty()) return "";
   std::string html = "<h2>Fusions and near matches</h2><table><tr><th>pass<th>what<th>where";
@@ -134,9 +158,9 @@ std::string fusions(const Json& remarks) {
 }  // namespace
 
 std::string renderHtml(const Json& profile) {
-  return fmt::format("{}{}\n{}\n{}\n{}\n</body></html>\n", kHead, summary(profile),
+  return fmt::format("{}{}\n{}\n{}\n{}\n{}\n</body></html>\n", kHead, summary(profile),
                      latencies(profile["models"]), opTimes(profile["models"]),
-                     fusions(profile["remarks"]));
+                     stepTimes(profile["models"]), fusions(profile["remarks"]));
 }
 
 }  // namespace recfuse

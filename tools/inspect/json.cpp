@@ -42,6 +42,24 @@ Json toJson(const Changes& changes) {
           {"items_kept", changes.itemsKept ? Json(*changes.itemsKept) : Json()}};
 }
 
+Json toJson(const Counters& counters) {
+  return {{"requests", counters.requests}, {"errors", counters.errors},
+          {"updates", counters.updates},   {"held_seconds", counters.heldSeconds},
+          {"misses", counters.misses},     {"fallbacks", counters.fallbacks}};
+}
+
+Json toJson(const std::vector<TableInfo>& tables) {
+  Json all = Json::array();
+  for (const TableInfo& table : tables) {
+    all.push_back({{"name", table.name},
+                   {"rows", table.rows},
+                   {"width", table.width},
+                   {"dtype", table.dtype},
+                   {"features", table.features}});
+  }
+  return all;
+}
+
 int64_t total(const Json& counts) {
   int64_t sum = 0;
   for (const Json& count : counts) sum += count.get<int64_t>();

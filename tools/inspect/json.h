@@ -3,7 +3,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "ops/counters.h"
 #include "passes/report.h"
+#include "runtime/tables.h"
 
 namespace recfuse {
 
@@ -11,6 +13,8 @@ using Json = nlohmann::ordered_json;
 
 Json toJson(const Report& report);
 Json toJson(const Changes& changes);
+Json toJson(const Counters& counters);
+Json toJson(const std::vector<TableInfo>& tables);
 
 // Names from a model need not be valid UTF-8.
 inline std::string dump(const Json& json, int indent = -1) {

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "ops/core/tally.h"
+#include "ops/rows/cpu/step_timer.h"
 #include "passes/analysis/module_state.h"
 #include "passes/ir/remarks.h"
 #include "passes/module/state_copier.h"
@@ -46,6 +48,23 @@ Json fallbacksOf(const Contender& contender) {
     if (count > 0) added[each.key()] = count;
   }
   return added;
+}
+
+// Of each row program, for the request with the longest time.
+Json stepsOf(const Contender& contender, int rounds) {
+  size_t slowest = 0;
+  for (size_t i = 0; i < contender.requests.size(); ++i)
+    slowest = contender.median(i) > contender.median(slowest) ? i : slowest;
+  rows::StepTimer timer;
+  for (int round = 0; round < rounds; ++round) contender.predictor(contender.requests[slowest]);
+  Json programs = Json::array();
+  for (const auto& program : timer.programs()) {
+    Json steps = Json::array();
+    for (const auto& [text, microseconds] : program)
+      steps.push_back({{"step", text}, {"time_us", microseconds / rounds}});
+    programs.push_back({{"request", slowest}, {"steps", steps}});
+  }
+  return programs;
 }
 
 // A stock model gets its fastest way for each request. A rewritten one keeps to one engine.
@@ -91,6 +110,7 @@ Json describe(const NamedModule& model, const std::vector<Contender>& ways, c10:
       {"allocations", std::round(allocations * 10) / 10},
       {"requests", byRequest},
       {"fallbacks", fallbacksOf(contender)},
+      {"programs", isRewritten(model.module) ? stepsOf(contender, rounds) : Json::array()},
       {"ops", describeOps(planned ? timeInStaticRuntime(predictor, contender.requests, rounds)
                                   : interpreted,
                           counts)}};
@@ -119,6 +139,8 @@ Json profile(std::vector<NamedModule> models, const std::vector<Request>& reques
   const auto step = [&](const std::string& text) {
     options.onStep ? options.onStep(text) : void();
   };
+  // The result tells of fallbacks, so no warning need.
+  const TallyScope uncounted(nullptr);
   Json result{{"device", options.device.str()},
               {"threads", at::get_num_threads()},
               {"models", Json::array()},
@@ -148,7 +170,16 @@ Json profile(std::vector<NamedModule> models, const std::vector<Request>& reques
     contenders.push_back(contendersFor(model, requests, options));
   }
   step("timing");
-  race(contenders, options);
+  constexpr double kWholeCore = 0.9;
+  const double share = std::min(race(contenders, options), 1.0);
+  result["core_share"] = share;
+  if (share < kWholeCore) {
+    result["warning"] = fmt::format(
+        "the process had only {:.0f}% of a core, so the times are too long and the ratios "
+        "uncertain. "
+        "Stop other work, or raise its CPU limit",
+        100 * share);
+  }
 
   step("timing each op");
   for (size_t i = 0; i < models.size(); ++i)

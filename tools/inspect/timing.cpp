@@ -3,6 +3,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <ctime>
 
 namespace recfuse {
 namespace {
@@ -31,6 +32,12 @@ double microsecondsOn(c10::Device device) {
   return std::chrono::duration<double, std::micro>(
              std::chrono::steady_clock::now().time_since_epoch())
       .count();
+}
+
+double microsecondsOnCore() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) * 1e6 + static_cast<double>(time.tv_nsec) / 1e3;
 }
 
 std::vector<double> timeCalls(const Predictor& predictor, const Request& request, int64_t calls,

@@ -8,6 +8,8 @@ namespace recfuse {
 
 // Microseconds on a steady clock, once the device has finished its work.
 double microsecondsOn(c10::Device device);
+// For how long this thread has run.
+double microsecondsOnCore();
 
 // The time of each of `calls` calls.
 std::vector<double> timeCalls(const Predictor& predictor, const Request& request, int64_t calls,

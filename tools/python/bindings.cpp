@@ -74,7 +74,10 @@ std::string profileModels(const IValue& given, const IValue& requests,
 
 TORCH_LIBRARY(recfuse_tools, library) {
   library.def("optimize", optimizeModel);
-
+  library.def("tables",
+              [](const IValue& model) { return dump(toJson(tablesOf(moduleOf(model)))); });
+  library.def("counters",
+              [](const IValue& model) { return dump(toJson(countersOf(model.toModule()))); });
   library.def("verify", verifyModels);
   library.def("profile", profileModels);
 }

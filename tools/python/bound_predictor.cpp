@@ -78,6 +78,8 @@ class BoundPredictor : public torch::CustomClassHolder {
     }));
   }
   std::string engineNote() const { return predictor_->engineNote(); }
+  std::string counters() const { return dump(toJson(predictor_->counters())); }
+  std::string tables() const { return dump(toJson(predictor_->tables())); }
   std::string report() const { return dump(toJson(predictor_->report())); }
   std::vector<double> time(const IValue& arguments, int64_t calls) const {
     return timeCalls(*predictor_, fit(arguments), calls, device_);
@@ -116,6 +118,8 @@ TORCH_LIBRARY_FRAGMENT(recfuse_tools, library) {
       .def("caller", &BoundPredictor::caller)
       .def("update", &BoundPredictor::update)
       .def("engine_note", &BoundPredictor::engineNote)
+      .def("counters", &BoundPredictor::counters)
+      .def("tables", &BoundPredictor::tables)
       .def("report", &BoundPredictor::report)
       .def("time", &BoundPredictor::time)
       .def("allocations", &BoundPredictor::allocations);

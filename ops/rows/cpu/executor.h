@@ -2,6 +2,7 @@
 
 #include "ops/rows/cpu/schedule/schedule.h"
 #include "ops/rows/cpu/sequences/item_codes.h"
+#include "ops/rows/cpu/step_timer.h"
 #include "ops/rows/ir/binding.h"
 
 namespace recfuse::rows {
@@ -17,6 +18,7 @@ struct Execution {
   ItemCodes& itemCodes;
   // A lone row is summed like any other, since a rounded product would magnify its last bits.
   bool sumsAlike;
+  StepTimes* times = nullptr;
 };
 
 // What is computed once runs on the caller's thread, and then each batch in tiles.

@@ -53,6 +53,13 @@ at::Tensor makePack(const Pack& pack, const RowsPlan& plan, SourceValues values)
                   own.bias != kNone ? source(own.bias) : scale.new_zeros(scale.sizes())});
 }
 
+std::vector<int> sourcesOf(const Pack& pack) {
+  if (const auto* own = std::get_if<Statistics>(&pack))
+    return {own->weight, own->bias, own->mean, own->variance};
+  const auto* rounded = std::get_if<RoundedMatrix>(&pack);
+  return {(rounded != nullptr ? rounded->matrix : std::get<WeightMatrix>(pack)).source};
+}
+
 std::string keyOf(const Pack& pack, SourceValues values) {
   PlanWriter key(static_cast<int64_t>(cpu::simd()));
   key.count(pack.index());

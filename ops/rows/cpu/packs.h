@@ -11,6 +11,8 @@ namespace recfuse::rows {
 at::Tensor makePack(const Pack& pack, const RowsPlan& plan, SourceValues values);
 // The same for packs that are equal, on this instruction set.
 std::string keyOf(const Pack& pack, SourceValues values);
+// Some may be kNone.
+std::vector<int> sourcesOf(const Pack& pack);
 
 // It has a row for each input.
 at::Tensor packMatrix(const at::Tensor& matrix);

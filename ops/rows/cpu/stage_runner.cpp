@@ -3,6 +3,8 @@
 #include <ATen/Parallel.h>
 #include <c10/util/overloaded.h>
 
+#include <chrono>
+
 #include "ops/core/tensors.h"
 #include "ops/lookup/pool_job.h"
 
@@ -127,11 +129,18 @@ Integers StageRunner::idsOf(const Table& table, int jagged) const {
 }
 
 Obstacle StageRunner::runAll(std::span<const Step> steps) {
+  using Clock = std::chrono::steady_clock;
+  StepTimes* const times = execution_.times;
+  Clock::time_point start = times != nullptr ? Clock::now() : Clock::time_point();
   while (!steps.empty()) {
     const auto* lookup = steps[0].as<step::Lookup>();
     const int64_t together = lookup != nullptr ? lookup->alongside : 0;
     if (together > 0 && !lookUp(steps.first(together))) return kBadId;
     if (const Obstacle obstacle = together > 0 ? nullptr : run(steps[0])) return obstacle;
+    if (times != nullptr) {
+      const Clock::time_point end = Clock::now();
+      times->at(steps.data()) += std::chrono::nanoseconds(end - std::exchange(start, end)).count();
+    }
     steps = steps.subspan(std::max<int64_t>(together, 1));
   }
   return nullptr;

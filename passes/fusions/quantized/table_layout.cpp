@@ -58,16 +58,11 @@ Value* holderOfRows(Node* lookup, Recipes& recipes, size_t features) {
 
 }  // namespace
 
-Value* readTableLayout(Node* lookup, Recipes& recipes, TableBatch& batch) {
-  const Value* weights = argument(lookup, "indice_weights");
-  requireLayout(!isGiven(weights) || isTensor(weights), "its weights may be None");
+void readFeatures(Node* lookup, Recipes& recipes, TableBatch& batch) {
   const int64_t pooling = settingOf(lookup, "pooling_mode");
   requireLayout(pooling >= 0 && pooling < std::ssize(kFbgemmPoolings),
                 "its pooling mode is unknown");
   batch.pooling = kFbgemmPoolings[pooling];
-  const auto dtype = dtypeOfSparseType(settingOf(lookup, "output_dtype"));
-  requireLayout(dtype.has_value(), "its result is not float32, float16 or bfloat16");
-  batch.dtype = *dtype;
   batch.rowAlignment = settingOf(lookup, "row_alignment", 1);
   requireLayout(batch.rowAlignment > 0 && batch.rowAlignment <= kMaxPlanValue &&
                     std::has_single_bit(static_cast<uint64_t>(batch.rowAlignment)),
@@ -85,9 +80,18 @@ Value* readTableLayout(Node* lookup, Recipes& recipes, TableBatch& batch) {
     batch.features.push_back({starts[i], widths[i], kFbgemmRowTypes[types[i]]});
   requireLayout(std::ranges::all_of(batch.features, &QuantizedFeature::isValid),
                 "a table has no columns, or its rows end inside a byte");
+}
+
+Value* readTableLayout(Node* lookup, Recipes& recipes, TableBatch& batch) {
+  const Value* weights = argument(lookup, "indice_weights");
+  requireLayout(!isGiven(weights) || isTensor(weights), "its weights may be None");
+  readFeatures(lookup, recipes, batch);
+  const auto dtype = dtypeOfSparseType(settingOf(lookup, "output_dtype"));
+  requireLayout(dtype.has_value(), "its result is not float32, float16 or bfloat16");
+  batch.dtype = *dtype;
   requireLayout(batch.width() > 1,
                 "its result has one column, which FBGEMM adds up in another order");
-  return holderOfRows(lookup, recipes, starts.size());
+  return holderOfRows(lookup, recipes, batch.features.size());
 }
 
 }  // namespace recfuse

@@ -12,7 +12,9 @@ struct UnknownLayout : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Fills in the features, alignment, pooling and dtype, and returns the tensor that holds the rows.
+// Fills in the features, alignment and pooling.
+void readFeatures(Node* lookup, Recipes& recipes, TableBatch& batch);
+// The dtype too, if the kernel covers the call. Returns the tensor that holds the rows.
 Value* readTableLayout(Node* lookup, Recipes& recipes, TableBatch& batch);
 
 }  // namespace recfuse

@@ -12,6 +12,7 @@ from recfuse._library import cmake_prefix_path, fallbacks, fb_library_path, serv
 from recfuse._lowering.source import ExportError, ExportWarning
 from recfuse._predictor import Predictor
 from recfuse._rewrite import MismatchError, explain, optimize, profile, verify
+from recfuse._watching import counters, tables
 
 if TYPE_CHECKING:
     from recfuse._regroup import RegroupAsDict
@@ -22,12 +23,14 @@ __all__ = [
     "MismatchError",
     "Predictor",
     "cmake_prefix_path",
+    "counters",
     "explain",
     "fallbacks",
     "fb_library_path",
     "optimize",
     "profile",
     "serving_library_path",
+    "tables",
     "verify",
 ]
 # TorchRec is optional, and slow to import.

@@ -77,8 +77,9 @@ class Predictor:
     ) -> None:
         """Writes new weights, named as in state_dict(), while other threads are served.
 
-        For a name in `rows`, the values are those rows of the weight. Each request sees all of the
-        update or none of it. If anything does not fit, this raises and changes nothing.
+        A table also goes by its name in tables(), or by a feature that reads it. A quantized one
+        takes floats. For a name in `rows`, the values are those rows of the weight. Each request sees
+        all of the update or none of it. If anything does not fit, this raises and changes nothing.
         """
         rows = rows or {}
         if unknown := rows.keys() - weights.keys():
@@ -88,6 +89,21 @@ class Predictor:
                 raise TypeError(f"got a {type(value).__name__} for {name!r}; pass a tensor")
         with self._updating:
             self._native.update(tuple((name, new, rows.get(name)) for name, new in weights.items()))
+
+    def tables(self) -> list[dict[str, Any]]:
+        """The name, rows, width, dtype and features of each table."""
+        return list(json.loads(self._native.tables()))
+
+    def counters(self) -> dict[str, Any]:
+        """Counts of "requests" and "updates", the "held_seconds" for which updates held requests
+        back, and by reason: "errors", "misses" of the guard and "fallbacks" to torch."""
+        counted = dict(json.loads(self._native.counters()))
+        # To the native predictor, what the eager model answered was an error.
+        for reason in [
+            each for each in counted["errors"] if self._original is not None and REFUSAL in each
+        ]:
+            counted["misses"][f"the eager model answers: {reason}"] = counted["errors"].pop(reason)
+        return counted
 
     @property
     def engine(self) -> str:

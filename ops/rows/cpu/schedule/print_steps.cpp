@@ -64,11 +64,13 @@ std::string describe(const Schedule& schedule, const Action& action) {
       action);
 }
 
-std::string describe(const Schedule& schedule, const Step& step) {
+}  // namespace
+
+std::string toText(const Schedule& schedule, const Step& step) {
   const auto operands = c10::fmap(step.operands, [&](const Reference& operand) {
     return placeOf(schedule, operand.registerId, operand.offsets.at(0));
   });
-  return fmt::format("{}: {}[{}{} x {}] = {}{}{}\n",
+  return fmt::format("{}: {}[{}{} x {}] = {}{}{}",
                      placeOf(schedule, step.result, step.resultColumn),
                      nameOf(schedule.registers[step.result].type),
                      step.domain.hasHistory() ? fmt::format("t{}, ", step.domain.history) : "",
@@ -76,18 +78,16 @@ std::string describe(const Schedule& schedule, const Step& step) {
                      operands.empty() ? "" : ": ", fmt::join(operands, ", "));
 }
 
-}  // namespace
-
 std::string toText(const Schedule& schedule) {
   std::string text;
   for (const auto& [variable, size] : schedule.laidOutFor)
     text += fmt::format("laid out for n{} = {}\n", variable, size);
   for (const Stage& stage : schedule.stages) {
     std::string steps;
-    for (const Step& step : stage.before) steps += "  " + describe(schedule, step);
+    for (const Step& step : stage.before) steps += "  " + toText(schedule, step) + "\n";
     if (!stage.along.empty()) steps += "  for as many rows as have room for their runs:\n";
-    for (const Step& step : stage.along) steps += "    " + describe(schedule, step);
-    for (const Step& step : stage.after) steps += "  " + describe(schedule, step);
+    for (const Step& step : stage.along) steps += "    " + toText(schedule, step) + "\n";
+    for (const Step& step : stage.after) steps += "  " + toText(schedule, step) + "\n";
     if (steps.empty()) continue;
     text += stage.batch == kNone
                 ? "once:\n"

@@ -229,5 +229,6 @@ struct Schedule {
 // Raises Declined if a row is too large.
 Schedule makeSchedule(const Program& program, std::span<const int64_t> variables);
 std::string toText(const Schedule& schedule);
+std::string toText(const Schedule& schedule, const Step& step);
 
 }  // namespace recfuse::rows

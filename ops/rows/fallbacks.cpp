@@ -1,11 +1,11 @@
-#include "ops/core/fallbacks.h"
+#include "ops/rows/fallbacks.h"
 
 #include <c10/util/Synchronized.h>
 #include <torch/library.h>
 
 #include <map>
 
-namespace recfuse {
+namespace recfuse::rows {
 namespace {
 
 using FallbackCounts = std::map<std::string, int64_t, std::less<>>;
@@ -25,7 +25,7 @@ c10::Dict<std::string, int64_t> readFallbacks() {
 
 }  // namespace
 
-void countFallback(std::string_view reason) {
+void countInProcess(std::string_view reason) {
   constexpr size_t kMostReasons = 1024;
   fallbackCounts().withLock([&](FallbackCounts& counts) {
     const auto found = counts.find(reason);
@@ -40,4 +40,4 @@ TORCH_LIBRARY_FRAGMENT(recfuse, library) {
               readFallbacks);
 }
 
-}  // namespace recfuse
+}  // namespace recfuse::rows

@@ -70,13 +70,16 @@ at::Tensor checkedRows(const at::Tensor& rows, int64_t count) {
       count < 0)
     throw Error("the rows must be a 1-D tensor of integers, and the weight must have rows");
   at::Tensor numbers = rows.to(c10::kCPU, c10::kLong, false, /*copy=*/true).contiguous();
-  std::unordered_set<int64_t> seen(numbers.numel());
-  for (const int64_t row : c10::IntArrayRef(numbers.const_data_ptr<int64_t>(), numbers.numel())) {
-    if (row < 0 || row >= count)
-      throw Error(fmt::format("row {} is not among its {}rows", row,
-                              count < INT64_MAX ? c10::str(count, " ") : ""));
-    if (!seen.insert(row).second) throw Error(fmt::format("row {} is given twice", row));
+  std::vector<int64_t> sorted =
+      c10::IntArrayRef(numbers.const_data_ptr<int64_t>(), numbers.numel()).vec();
+  std::ranges::sort(sorted);
+  if (!sorted.empty() && (sorted.front() < 0 || sorted.back() >= count)) {
+    throw Error(fmt::format("row {} is not among its {}rows",
+                            sorted.front() < 0 ? sorted.front() : sorted.back(),
+                            count < INT64_MAX ? c10::str(count, " ") : ""));
   }
+  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end())
+    throw Error(fmt::format("row {} is given twice", *twice));
   return numbers;
 }
 

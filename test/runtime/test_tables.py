@@ -60,10 +60,23 @@ def nameless(dtype):
     return make
 
 
+def rows_by_table(model):
+    return {
+        spec[0]: rows
+        for each in model.modules()
+        if hasattr(each, "embedding_specs")
+        for spec, (rows, _) in zip(
+            each.embedding_specs, each.split_embedding_weights(False), strict=True
+        )
+    }
+
+
 def sharded(model):
-    state = quantize_inference_model(copy.deepcopy(model)).state_dict()
+    """Sharding leaves the rows to be loaded."""
+    quantized = rows_by_table(quantize_inference_model(copy.deepcopy(model)))
     shards = workloads.sharded(model)
-    shards.load_state_dict(state)
+    for name, rows in rows_by_table(shards).items():
+        rows.copy_(quantized[name][:, : rows.size(1)])
     return export(shards, *REQUEST)
 
 

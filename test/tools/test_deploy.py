@@ -93,12 +93,22 @@ def test_no_wrapper_fits(tmp_path, forward, other, cause):
     assert not (tmp_path / "models").exists()
 
 
-def test_variables_keep_what_the_shell_has(tmp_path):
+def test_variables_keep_the_library_path(tmp_path):
     as_module(scales).save(tmp_path / "model.pt")
-    script = command("deploy", tmp_path / "model.pt").stdout + 'echo "$LD_LIBRARY_PATH|$LD_PRELOAD"'
-    for had, ending in (("", "/torch/lib|\n"), ("/a b", "/torch/lib:/a b|/a b\n")):
-        variables = f"LD_LIBRARY_PATH='{had}' LD_PRELOAD='{had}'\n"
-        assert subprocess.check_output(["sh", "-c", variables + script], text=True).endswith(ending)
+    printed = command("deploy", tmp_path / "model.pt", env={"LD_LIBRARY_PATH": "/here"}).stdout
+
+    def path_after(script, had):
+        shell = ["sh", "-c", f"{script} printenv LD_LIBRARY_PATH", printed]
+        return (
+            subprocess.check_output(shell, text=True, env={"LD_LIBRARY_PATH": had})
+            .strip()
+            .split(":")
+        )
+
+    assert path_after('eval "$0";', "/a b")[1:] == ["/here", "/a b"]
+    assert "" not in path_after('eval "$0";', "")
+    torchs, inherited, *_ = path_after("env $0", "")
+    assert torchs.endswith("/torch/lib") and inherited == "/here"
 
 
 def joins(self, fields: dict[str, Tensor]):

@@ -6,8 +6,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -51,44 +51,49 @@ def starts(name: str, path: Path, repeats: int) -> None:
 
 
 def measure_update(
-    predictor: recfuse.Predictor, request: Callable[[], object], *update: Any, **rows: Any
+    predictor: recfuse.Predictor, make: Callable[[], Arguments], update: Callable[[], None]
 ) -> tuple[float, float, float]:
     """The microseconds of the update and of its hold, and the next request over a usual one."""
-    before, steady = predictor.counters()["held_seconds"], usual(request)
-    whole = once(partial(predictor.update, *update, **rows))
-    slowdown = once(request) / steady
+
+    def serve_new() -> float:
+        return once(partial(predictor, *make()))
+
+    before = predictor.counters()["held_seconds"]
+    steady = statistics.median(serve_new() for _ in range(15))
+    whole = once(update)
+    slowdown = serve_new() / steady
     return whole, (predictor.counters()["held_seconds"] - before) * 1e6, slowdown
 
 
 def updates(name: str, path: Path, repeats: int) -> None:
     predictor, state = recfuse.Predictor(path), torch.jit.load(path).state_dict()
     table = next(each for each in predictor.tables() if each["dtype"] == "int8")
-    layer = max(
-        (key for key in state if key.endswith(".weight") and "embed" not in key),
-        key=lambda key: state[key].numel(),
-    )
+    layers = [key for key in state if key.endswith(".weight") and "embed" not in key]
+    layer = max(layers, key=lambda key: state[key].numel())
+    ids = torch.randperm(TABLE_ROWS)[:UPDATED_ROWS]
+    floats = torch.randn(UPDATED_ROWS, table["width"])
     plain = torch.zeros(TABLE_ROWS, ROW_BYTES, dtype=torch.uint8)
-    for batch in (1, 512):
-        request = partial(predictor, *RANKERS[name].arguments(batch))
-        times = []
-        for _ in range(repeats):
-            ids = torch.randperm(TABLE_ROWS)[:UPDATED_ROWS]
-            floats, new = torch.randn(UPDATED_ROWS, table["width"]), plain[:UPDATED_ROWS] + 1
-            times.append(
-                [
-                    once(partial(plain.index_copy_, 0, ids, new)),
-                    *measure_update(
-                        predictor, request, {table["name"]: floats}, rows={table["name"]: ids}
-                    ),
-                    *measure_update(predictor, request, {layer: state[layer] + 1e-3}),
-                ]
-            )
-        copy, *own = map(statistics.median, zip(*times, strict=True))
-        for what, (whole, held, slowdown), against in (
-            (f"{UPDATED_ROWS:,} int8 rows", own[:3], ratio(own[1], copy)),
-            ("the largest layer", own[3:], "-"),
-        ):
-            row(name, batch, what, micros(whole), micros(held), against, f"{slowdown:.2f}x")
+    copy = partial(plain.index_copy_, 0, ids, plain[:UPDATED_ROWS] + 1)
+    kinds = {
+        f"{UPDATED_ROWS:,} int8 rows": partial(
+            predictor.update, {table["name"]: floats}, rows={table["name"]: ids}
+        ),
+        "the largest layer": partial(predictor.update, {layer: state[layer] + 1e-3}),
+    }
+    for (kind, update), batch in product(kinds.items(), (1, 512)):
+        make = partial(RANKERS[name].arguments, batch)
+        times = [[once(copy), *measure_update(predictor, make, update)] for _ in range(repeats)]
+        copying, whole, held, slowdown = map(statistics.median, zip(*times, strict=True))
+        against = ratio(held, copying) if "rows" in kind else "-"
+        row(
+            name,
+            kind,
+            batch,
+            micros(whole),
+            micros(held),
+            against,
+            f"{slowdown:.2f}x",
+        )
 
 
 def counting(folder: Path) -> None:
@@ -123,8 +128,8 @@ def serving(settings: Settings) -> None:
         heading(
             "An update",
             "model",
-            "batch",
             "of",
+            "batch",
             "in all µs",
             "held µs",
             "held / index_copy_",

@@ -81,11 +81,18 @@ class DeployCommand final : public Command {
       fmt::print(stderr, "recfuse: {}\n", note.get<std::string>());
     if (result.value("version", 1) > 1)
       fmt::print(stderr, "recfuse: wrote version {}\n", result["version"].get<int64_t>());
-    // What the server's shell has already stays, after ours.
-    for (const char* name : {"LD_LIBRARY_PATH", "LD_PRELOAD"}) {
-      const std::string ours = asShellWord(result[name]);
-      fmt::print("{0}={1}\"${{{0}:+{2}${0}}}\"\n", name, ours, ours.empty() ? "" : ":");
-    }
+    // A shell adds its own path. `env $(...)` expands nothing, and the loader passes over that
+    // text.
+    fmt::print("LD_LIBRARY_PATH={}:${{LD_LIBRARY_PATH:-/dev/null}}\nLD_PRELOAD={}\n",
+               withInherited(result, "LD_LIBRARY_PATH"), withInherited(result, "LD_PRELOAD"));
+  }
+
+  // What needs quotes is left out, since `env $(...)` would split it.
+  static std::string withInherited(const Json& result, const char* name) {
+    const std::string ours = asShellWord(result[name]);
+    const char* inherited = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+    if (inherited == nullptr || *inherited == 0 || asShellWord(inherited) != inherited) return ours;
+    return ours + (ours.empty() ? "" : ":") + inherited;
   }
 
   std::string model_;

@@ -1,5 +1,7 @@
 #include "ops/quantized/quantized_plan.h"
 
+#include <ATen/core/Tensor.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -101,6 +103,14 @@ TableBatch readBatch(PlanReader& reader) {
 }
 
 }  // namespace
+
+bool holdsRows(const at::Tensor& bytes, int64_t width, int64_t rowType) {
+  if (bytes.scalar_type() != c10::kByte || bytes.dim() != 2 || width > kMaxPlanValue ||
+      rowType < 0 || rowType >= std::ssize(kFbgemmRowTypes))
+    return false;
+  const QuantizedFeature feature{0, width, kFbgemmRowTypes[rowType]};
+  return feature.isValid() && TableBatch().rowBytes(feature) <= bytes.size(1);
+}
 
 int64_t TableBatch::rowBytes(const QuantizedFeature& feature) const {
   const int64_t bytes =

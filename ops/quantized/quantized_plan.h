@@ -46,6 +46,9 @@ struct QuantizedFeature {
   bool isValid() const { return width > 0 && width * bitsOf(rowType) % 8 == 0; }
 };
 
+// Whether each row of a matrix of bytes has room for one of FBGEMM's, of the type with that number.
+bool holdsRows(const at::Tensor& bytes, int64_t width, int64_t rowType);
+
 // fbgemm::bounds_check_indices. Takes the next of the op's `warnings`.
 struct BoundsCheck {
   int64_t mode = 0;

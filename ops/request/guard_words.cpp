@@ -30,6 +30,8 @@ std::string describeMeasure(const Measure& measure, const std::string& part,
     case Measure::Kind::Length: return fmt::format("len({})", part);
     case Measure::Kind::Scalar: return part;
     case Measure::Kind::Item: return fmt::format("int({})", part);
+    case Measure::Kind::Total: return part + ".sum()";
+    case Measure::Kind::Span: return fmt::format("({}.max() + 1)", part);
     case Measure::Kind::Product: return fmt::format("{} * {}", operands[0], operands[1]);
     case Measure::Kind::Quotient: break;
   }

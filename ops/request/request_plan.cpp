@@ -71,7 +71,7 @@ RequestPlan RequestPlan::read(PlanReader& reader) {
   plan.measures.resize(reader.count("measure count"));
   for (size_t i = 0; i < plan.measures.size(); ++i) {
     Measure& measure = plan.measures[i];
-    measure.kind = reader.choice("measure kind", Measure::Kind::Item);
+    measure.kind = reader.choice("measure kind", Measure::Kind::Span);
     const bool divides = measure.kind == Measure::Kind::Quotient;
     measure.part = reader.index("measure's part", plan.parts.size());
     measure.parameter = reader.integer("measure's parameter", divides ? 1 : 0, kLargest);

@@ -68,6 +68,10 @@ struct Measure {
     Product,
     // The number in an int32 or int64 tensor of one element.
     Item,
+    // Of an int32 or int64 vector on the CPU with no negative element: its sum, and one more than
+    // its largest.
+    Total,
+    Span,
   };
   Kind kind = Kind::Rank;
   size_t part = 0;
@@ -81,7 +85,7 @@ struct Measure {
 enum class DeviceRule : uint8_t { Any, Cpu, Cuda };
 
 struct RequestPlan {
-  static constexpr int64_t kVersion = 2;
+  static constexpr int64_t kVersion = 3;
 
   // Unless Any: the model is on a device of this type, and every tensor part is on that device.
   DeviceRule device = DeviceRule::Any;

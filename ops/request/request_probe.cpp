@@ -33,6 +33,29 @@ std::optional<int64_t> itemOf(const at::Tensor& tensor) {
   return readable ? std::optional(tensor.item<int64_t>()) : std::nullopt;
 }
 
+// Elements past 32 bits count as negative ones do, so that no sum overflows.
+std::optional<int64_t> measureElements(const at::Tensor& tensor, Measure::Kind kind) {
+  if (tensor.dim() != 1 || !isIndexType(tensor.scalar_type()) || !tensor.is_cpu() ||
+      tensor.is_neg())
+    return std::nullopt;
+  const int64_t count = tensor.numel();
+  const int64_t stride = tensor.strides()[0];
+  return withTyped(integersOf(tensor), [=](const auto* elements) {
+    uint64_t bits = 0;
+    uint64_t total = 0;
+    int32_t most = -1;
+    for (int64_t i = 0; i < count; ++i) {
+      const auto element = static_cast<uint64_t>(elements[i * stride]);
+      bits |= element;
+      total += element;
+      most = std::max(most, static_cast<int32_t>(element));
+    }
+    const int64_t value =
+        kind == Measure::Kind::Total ? static_cast<int64_t>(total) : int64_t{most} + 1;
+    return bits <= INT32_MAX ? std::optional(value) : std::nullopt;
+  });
+}
+
 const c10::IValue* fieldOf(const c10::IValue& object, const std::string& name) {
   const auto slot = object.toObjectRef().type()->findAttributeSlot(name);
   return slot ? &object.toObjectRef().getSlot(*slot) : nullptr;
@@ -79,6 +102,7 @@ std::optional<int64_t> takeMeasure(const Measure& measure, const c10::IValue& pa
     if (kind == Measure::Kind::Rank) return tensor.dim();
     if (kind == Measure::Kind::Numel) return tensor.numel();
     if (kind == Measure::Kind::Item) return itemOf(tensor);
+    if (kind >= Measure::Kind::Total) return measureElements(tensor, kind);
     if (measure.parameter < tensor.dim()) return tensor.size(measure.parameter);
   }
   return std::nullopt;

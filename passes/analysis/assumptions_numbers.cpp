@@ -14,7 +14,8 @@ LinearSum Assumptions::intern(const Quantity& quantity) {
 }
 
 LinearSum Assumptions::measure(Measure::Kind kind, PartId part, int64_t dimension) {
-  const bool isCount = kind != Measure::Kind::Scalar && kind != Measure::Kind::Item;
+  // A condition on elements must reach the guard, which also refuses negative ones.
+  const bool isCount = kind != Measure::Kind::Scalar && kind < Measure::Kind::Item;
   return intern({.measure = {kind, part, dimension}, .nonNegative = isCount});
 }
 

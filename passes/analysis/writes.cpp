@@ -52,6 +52,16 @@ bool isTemporary(Value* tensor) {
   return false;
 }
 
+bool isUnseenTemporary(Value* target, Node* write, const Aliases& aliases) {
+  const auto mayKeepView = [&](const jit::Use& use) {
+    return use.user != write && use.user->isBefore(write) &&
+           (writesTo(use.user, use.offset) ||
+            (mayReturnPartOf(use.user, use.offset) && !hasTrait(use.user, kMeasures)));
+  };
+  return target->node()->owningBlock() == write->owningBlock() && isTemporary(target) &&
+         !aliases.layoutIsRead(target) && std::ranges::none_of(target->uses(), mayKeepView);
+}
+
 bool writesOnlyTemporary(Node* node) {
   if (!node->kind().is_aten() || !isTrusted(node) || node->inputs().empty() || !writesTo(node, 0) ||
       reshapes(node, 0) || node->isNondeterministic() || node->hasSideEffects())
@@ -67,6 +77,7 @@ bool writesOnlyTemporary(Node* node) {
 std::vector<Value*> repairedBy(Node* node) {
   if (isOp(node, "fbgemm::bounds_check_indices"))
     return {argument(node, "indices"), argument(node, "offsets")};
+  if (isOp(node, "recfuse::clear_warning")) return {};
   const auto given = listElements(node->input(2));
   if (!given || !constantString(node->input(0))) return {node->input(2)};
   // Of several parts, only their cat is mended.
@@ -90,7 +101,7 @@ bool mayRepair(Node* node, Value* tensor, const Aliases& aliases, Facts& facts) 
   return std::ranges::count(aliases.writersOf(tensor), node) > 0 &&
          (aliases.isShared(tensor)
               ? !isViewOfRequest(tensor, facts)
-              : isOp(node, "fbgemm::bounds_check_indices") || constantTensor(tensor) ||
+              : !nameOf(node).starts_with("recfuse::quantized_lookup") || constantTensor(tensor) ||
                     std::ranges::any_of(node->input(3)->node()->inputs(), isTensorItself));
 }
 

@@ -8,6 +8,8 @@ namespace recfuse {
 
 // Whether nothing that the graph can reach shares the tensor's memory, but for its own uses.
 bool isTemporary(Value* tensor);
+// For the target of a write: a new tensor in its place, from that node on, would change nothing.
+bool isUnseenTemporary(Value* target, Node* write, const Aliases& aliases);
 // For an op that works in place on a temporary which nothing else reads. It acts as a pure one.
 bool writesOnlyTemporary(Node* node);
 

@@ -1,8 +1,6 @@
 // Before:  y = relu_(x)
 // After:   y = relu(x)   # so that Static Runtime can take the model
 // When:    x is a temporary, of which there is no view, and the two forms accept the same dtypes.
-#include <algorithm>
-
 #include "passes/analysis/writes.h"
 #include "passes/cleanup/cleanup.h"
 
@@ -25,14 +23,7 @@ void dropInPlace(Rewriter& rewriter) {
         !(hasTrait(node, kHasPlainFormForFloats) && isFloat(node->input(0), rewriter.facts)))
       return false;
     Value* target = node->input(0);
-    const auto mayKeepView = [&](const jit::Use& use) {
-      return use.user != node && use.user->isBefore(node) &&
-             (writesTo(use.user, use.offset) ||
-              (mayReturnPartOf(use.user, use.offset) && !hasTrait(use.user, kMeasures)));
-    };
-    if (target->node()->owningBlock() != node->owningBlock() || !isTemporary(target) ||
-        rewriter.aliases.layoutIsRead(target) || std::ranges::any_of(target->uses(), mayKeepView))
-      return false;
+    if (!isUnseenTemporary(target, node, rewriter.aliases)) return false;
     Value* result =
         Builder(node).op(name.substr(0, name.size() - 1), node->inputs(), target->type());
     target->replaceAllUsesAfterNodeWith(node, result);

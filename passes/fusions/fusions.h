@@ -5,6 +5,10 @@
 
 namespace recfuse {
 
+void dropMasks(Rewriter& rewriter);
+void exposeFeatures(Rewriter& rewriter);
+void exposeSplitFeatures(Rewriter& rewriter);
+void exposePermutedFeatures(Rewriter& rewriter);
 void undoJoins(Rewriter& rewriter);
 void exposeLookups(Rewriter& rewriter);
 void fuseRegroup(Rewriter& rewriter);
@@ -17,6 +21,7 @@ void fuseQuantizedLookups(Rewriter& rewriter);
 void sinkRepeats(Rewriter& rewriter);
 void exposeRecurrences(Rewriter& rewriter);
 void exposeItems(Rewriter& rewriter);
+void exposeSizes(Rewriter& rewriter);
 void exposeTakes(Rewriter& rewriter);
 void fuseRows(Rewriter& rewriter);
 void fuseRemainingLookups(Rewriter& rewriter);

@@ -173,6 +173,8 @@ class StockGuard {
       case Measure::Kind::Length: return integer("aten::len", part);
       case Measure::Kind::Scalar:
       case Measure::Kind::Item: return isInt(part) ? part : integer("aten::Int", part);
+      case Measure::Kind::Total:
+      case Measure::Kind::Span: TORCH_INTERNAL_ASSERT(false, "stock ops measure no elements");
       case Measure::Kind::Quotient:
         return integer("aten::floordiv",
                        {valueOf(measure.operands[0]), here_.constant(measure.parameter)});

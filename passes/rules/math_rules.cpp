@@ -203,6 +203,51 @@ bool updatesStatistics(Node* node, size_t input) {
          node->schema().arguments()[input].name().starts_with("running_");
 }
 
+// For a vector of weights that one tensor of integers picks from.
+Value* placesInVector(const Call& call) {
+  const auto table = constantTensor(call.input(0));
+  const auto indices = listElements(call.input(1));
+  if (!table || table->dim() != 1 || !indices || indices->size() != 1 ||
+      !isTensor(indices->front()))
+    return nullptr;
+  const auto dtype = call.facts.knownDtype(indices->front());
+  return dtype == c10::kLong || dtype == c10::kInt ? indices->front() : nullptr;
+}
+
+std::optional<Shape> shapeOfIndex(const Call& call) {
+  Value* places = placesInVector(call);
+  return places != nullptr ? std::optional(call.facts.shape(places)) : std::nullopt;
+}
+
+std::optional<Shape> shapeOfSearch(const Call& call) {
+  Value* keys = call.named("self");
+  return isTensor(keys) ? std::optional(call.facts.shape(keys)) : std::nullopt;
+}
+
+std::optional<Dtype> dtypeOfSearch(const Call& call) {
+  const auto narrows = constantBool(call.named("out_int32"));
+  return narrows ? std::optional(Dtype{*narrows ? c10::kInt : c10::kLong}) : std::nullopt;
+}
+
+std::optional<Dtype> dtypeOfChoice(const Call& call) {
+  if (call.node->inputs().size() != 3 || !isTensor(call.input(1)) || !isTensor(call.input(2)))
+    return std::nullopt;
+  const auto known = call.facts.knownDtype(call.input(1));
+  const bool agree =
+      call.dtype(1) == call.dtype(2) || (known && known == call.facts.knownDtype(call.input(2)));
+  return agree ? std::optional(call.dtype(1)) : std::nullopt;
+}
+
+std::optional<Shape> shapeOfNumber(const Call& call) {
+  return isContainer(call.input(0)->type()) ? std::nullopt : std::optional(call.ranked({}));
+}
+
+bool holdsPlainInts(const Call& call) {
+  const auto items = listElements(call.input(0));
+  return items && std::ranges::all_of(*items, isInt) && !isGiven(call.named("dtype")) &&
+         !isGiven(call.named("device")) && constantBool(call.named("requires_grad")) == false;
+}
+
 const RuleRows kMathRules{
     // Most of these also take plain numbers, strings or lists.
     {{"aten::Bool", "aten::Float", "aten::__and__", "aten::__or__", "aten::neg"},
@@ -286,7 +331,12 @@ const RuleRows kMathRules{
     {{"aten::empty"}, {.traits = kAnyFirstInput, .shape = shapeGiven<0>, .safe = sizesAreValid<0>}},
     {{"aten::new_zeros"},
      {.traits = kMeasures, .shape = shapeGiven<1>, .dtype = dtypeOfCast, .safe = sizesAreValid<1>}},
-    {{"aten::full_like", "aten::ones_like", "aten::zeros_like"},
+    {{"aten::tensor"},
+     {.traits = kAnyFirstInput,
+      .shape = shapeOfNumber,
+      .dtype = dtypeIfNamed,
+      .safe = holdsPlainInts}},
+    {{"aten::empty_like", "aten::full_like", "aten::ones_like", "aten::zeros_like"},
      {.traits = kMeasures, .shape = shapeOfFirst, .dtype = dtypeOfCast}},
     {{"aten::new_empty", "aten::new_full", "aten::new_ones"}, {.traits = kMeasures}},
 
@@ -311,9 +361,15 @@ const RuleRows kMathRules{
     {{"aten::constant_pad_nd", "aten::index_select", "aten::pad"}, {.dtype = dtypeOfFirst}},
     {{"aten::repeat_interleave"}, {.shape = shapeOfInterleave, .dtype = dtypeOfFirst}},
     {{"aten::gather"}, {.shape = shapeOfGather}},
-    {{"aten::index"}, {.vetted = {"Tensor", "Tensor_hacked_twin"}}},
-    {{"aten::argmax", "aten::argmin", "aten::argsort", "aten::kthvalue", "aten::max",
-      "aten::median", "aten::min", "aten::sort", "aten::topk"},
+    {{"aten::bucketize", "aten::searchsorted"}, {.shape = shapeOfSearch, .dtype = dtypeOfSearch}},
+    {{"aten::where"},
+     {.shape = pointwiseShape, .dtype = dtypeOfChoice, .contiguous = isOneDimensional}},
+    {{"aten::item"}, {.vetted = {""}}},
+    {{"aten::max"}, {.traits = kRanks, .shape = pointwiseShape, .vetted = {""}}},
+    {{"aten::index"},
+     {.shape = shapeOfIndex, .dtype = dtypeOfFirst, .vetted = {"Tensor", "Tensor_hacked_twin"}}},
+    {{"aten::argmax", "aten::argmin", "aten::argsort", "aten::kthvalue", "aten::median",
+      "aten::min", "aten::sort", "aten::topk"},
      {.traits = kRanks, .shape = pointwiseShape}},
 
     {{"aten::linear"},

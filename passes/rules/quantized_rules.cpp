@@ -34,7 +34,19 @@ std::optional<Dtype> dtypeOfQuantizedLookup(const Call& call) {
   return dtypeOfColumns(call, plan->columns, c10::fmap(plan->batches, dtypeOf), itemsOf(call, 4));
 }
 
-const RuleRows kQuantizedRules{{fusedNames("quantized_lookup"),
+std::optional<Shape> shapeOfTableRows(const Call& call) {
+  return call.ranked({call.shape(1).numel, call.integer(2)});
+}
+
+std::optional<Dtype> dtypeOfTableRows(const Call& /*call*/) { return Dtype{c10::kFloat}; }
+
+const RuleRows kQuantizedRules{{{"recfuse::table_rows"},
+                                {.returns = noInput,
+                                 .shape = shapeOfTableRows,
+                                 .dtype = dtypeOfTableRows,
+                                 .contiguous = always}},
+                               {{"recfuse::clear_warning"}, {.traits = kRepairs}},
+                               {fusedNames("quantized_lookup"),
                                 {.traits = kRepairs | kAnyFirstInput,
                                  .returns = noInput,
                                  .shape = shapeOfQuantizedLookup,

@@ -41,7 +41,9 @@ bool tryRun(Node* node, jit::Stack& stack) {
   const jit::Operator* op = node->maybeOperator();
   if (op == nullptr) return false;
   const c10::FunctionSchema* schema = node->maybeSchema();
-  if (schema != nullptr && schema->is_vararg()) stack.emplace_back(std::ssize(node->inputs()));
+  // tolist has a fixed number of arguments, whatever its schema says.
+  if (schema != nullptr && schema->is_vararg() && node->kind() != c10::prim::tolist)
+    stack.emplace_back(std::ssize(node->inputs()));
   try {
     op->getOperation(node)(stack);
     return true;

@@ -18,6 +18,7 @@ import torch
 
 import recfuse
 from differential import rankers
+from differential.exports import Export
 from differential.host import compile_program, draw_updates, make_request, odd_requests, source_of
 from differential.layers import Layer
 from differential.programs import Program
@@ -255,6 +256,32 @@ def check_sequencer(seed):
     return passes_in(report) | skips, raised, len(requests) + 3
 
 
+def check_export(seed):
+    """As check_ranker(). Halfway, the map of ids changes."""
+    rng = random.Random(f"requests {seed}")
+    model = Export(seed)
+    samples = [model.request(rng, *sizes) for sizes in rng.choice([((6,), (2,)), ((4, 1),)])]
+    skip = rng.choice([(), (), (), (), ["compute_once"], ["skip_padding"], ["undo_joins"]])
+    module, report = _rewrite(take(model.compile(), samples), False, (), skip)
+    file, original = saved(module), model.compile()
+    modules = [original, loaded(file), loaded(file)]
+    engines = [plainly(original), modules[1], recfuse.Predictor(modules[2], rewrite=False)]
+    usual, odd = model.requests(rng)
+    raised = 0
+    for index, request in enumerate([*usual, *odd, *usual[2:]]):
+        if index == len(usual):
+            for each in modules:
+                each.slots.copy_(each.slots.roll(1))
+        with fallbacks_counted():
+            (expected,), *others = (
+                serve(None, engine, [request], [lambda _: None])[0] for engine in engines
+            )
+        raised += expected.error is not None
+        for (outcome,) in others:
+            assert_same_outcome(outcome, expected, rtol=1e-4, atol=1e-4)
+    return passes_in(report), raised, index + 1
+
+
 @no_fallback()
 def check_layer(seed):
     """Halfway, the weights change. The tolerance is so wide that it keeps no layer in float32."""
@@ -281,6 +308,10 @@ def is_layer(seed):
     return seed % 14 == 3
 
 
+def is_export(seed):
+    return seed % 14 == 10
+
+
 def takes_routes(seed):
     """Few do, since each takes seconds."""
     return seed % 140 == 33
@@ -297,6 +328,8 @@ def is_ranker(seed):
 def source_for(seed):
     if is_layer(seed):
         return Layer(seed).source
+    if is_export(seed):
+        return Export(seed).source
     if is_sequencer(seed):
         return Sequencer(seed).source
     return rankers.Ranker(seed).source if is_ranker(seed) else source_of(Program(seed).body)
@@ -308,6 +341,8 @@ def check_or_describe(seed):
             return check_routes(seed)
         if is_layer(seed):
             return check_layer(seed)
+        if is_export(seed):
+            return check_export(seed)
         if is_sequencer(seed):
             return check_sequencer(seed)
         return check_ranker(seed) if is_ranker(seed) else check(Program(seed).body, seed)
@@ -339,6 +374,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--sequences", action="store_true", help="only the seeds of those models")
+    parser.add_argument("--exports", action="store_true", help="only those with keyed features")
     parser.add_argument("--layers", action="store_true", help="only those in int8 and bfloat16")
     parser.add_argument(
         "--routes", action="store_true", help="only those through export and torch.compile"
@@ -347,6 +383,7 @@ def main():
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.programs)
     seeds = list(filter(is_sequencer, seeds)) if options.sequences else seeds
+    seeds = list(filter(is_export, seeds)) if options.exports else seeds
     seeds = list(filter(is_layer, seeds)) if options.layers else seeds
     seeds = list(filter(takes_routes, seeds)) if options.routes else seeds
     faulthandler.enable()

@@ -117,7 +117,7 @@ FAULTS = [
         "(part.dtypes & dtypeBit(tensor.scalar_type())) != 0",
         "true",
     ),
-    Fault("ops/request/request_probe.cpp", "return conditionsHold(values);", "return true;"),
+    Fault("ops/request/request_probe.cpp", "return firstMissOfSizes(values);", "return std::nullopt;"),
     Fault("passes/module/emit_guard.cpp", "    checkConditions();", ""),
     Fault("ops/rows/optimize/fuse_into_products.cpp", "readers[input] == 1", "readers[input] < 3"),
     Fault(

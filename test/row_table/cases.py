@@ -87,7 +87,38 @@ matrix("addcmul", "(x * 3).addcmul_(y, p)")
 # Comparisons and masks. Integers have ties, which tell < from <=.
 each("lt gt le ge eq ne", add, "i.OP(j)")
 each("lt gt le ge eq ne", matrix, "x.OP(y)", "(i * 0.5).OP(1.5)", "i32.OP(2)", "(i + 1).OP_(j)")
-add("__and__", "a & b")
+add("__and__", "a & b", "i & j")
+each("__or__ __xor__", add, "i.OP(j)")
+each("bitwise_and bitwise_or bitwise_xor", matrix, "i.OP(-6)", "i32.OP(j)")
+matrix("__xor__", "a ^ b")
+each("__lshift__ bitwise_left_shift", matrix, "i.OP(61) >> 58", "i32.OP(30)")
+each("__rshift__ bitwise_right_shift", add, "i.OP(2)")
+add("floor_divide", "i // 3")
+add("fmod", "i.fmod(3)")
+matrix("div", *(f"i32.div(3, rounding_mode={mode!r})" for mode in ("floor", "trunc")))
+matrix("remainder", "(i * 3000000000000000001) % 2305843009213693951 % 7")
+# The slots are not sorted.
+add("searchsorted", "torch.searchsorted(slots, i)", "torch.searchsorted(slots, x, right=True)")
+add("bucketize", "torch.bucketize(x, edges)")
+matrix("bucketize", "torch.bucketize(i32, edges, right=True, out_int32=True)")
+matrix("bucketize", "torch.bucketize(x.log(), edges)")
+add("index", "slots[ids]")
+matrix("tensor", "torch.where(a, x, torch.tensor(3, dtype=x.exp().erf().dtype))")
+matrix("recfuse::table_rows", "torch.ops.recfuse.table_rows(fbgemms, id, W, 2)")
+history("recfuse::table_rows", "torch.segment_reduce(torch.ops.recfuse.table_rows(fbgemms, values, W, 2), 'max', lengths=lengths)")
+matrix("recfuse::table_rows", *(f"torch.ops.recfuse.table_rows(fbgemms, id, (W + 3) // 4 * 4, {kind})" for kind in (3, 4)))
+add("log2", "p.log2()")
+matrix("log2", "(i * 2048).log2() <= 13")
+add("linalg_norm", "torch.linalg.norm(x, None, [-1], True)")
+add("pad", "torch.nn.functional.pad(x, [2, -1], value=0.5)", empty=False)
+matrix("constant_pad_nd", "torch.constant_pad_nd(i, [-3, 1], 7)", empty=False)
+WINDOWS = "torch.nn.functional.pad(x + 1, [0, 0, 0, 14 - x.size(1)]).transpose(0, 1)"
+for kind in ("sum", "mean"):
+    history(
+        "segment_reduce",
+        f"torch.segment_reduce({WINDOWS}, {kind!r}, lengths=windows).transpose(0, 1)",
+        empty=False,
+    )
 add("__or__", "a | b")
 each("bitwise_and bitwise_or logical_and logical_or", add, "a.OP(b)")
 each("bitwise_and bitwise_or logical_and logical_or", matrix, "(x > 0).OP_(b)")
@@ -342,6 +373,7 @@ APPROXIMATE = ["quantized::linear_dynamic", "quantized::linear_relu_dynamic"]
 
 # Rows that no program need name, each with the reason. Their cases still run in the steps.
 NOT_CALLED = {
+    "aten::tensor": "the specializer folds it, if it knows the dtype",
     "aten::clip": "TorchScript renames it to aten::clamp",
     "aten::concat": "TorchScript renames it to aten::cat",
     "aten::concatenate": "TorchScript renames it to aten::cat",

@@ -101,6 +101,11 @@ WEIGHTS = {
     "packed": lambda s: torch.ops.quantized.linear_prepack_fp16(
         torch.randn(s.width, s.depth), torch.randn(s.width)
     ),
+    # Any two bytes below 60 are a finite half.
+    "fbgemms": lambda s: torch.randint(60, (ROWS, s.width + 4), dtype=torch.uint8),
+    "slots": lambda s: torch.randperm(ROWS) - 4,
+    "edges": lambda s: torch.randint(-8, 16, (s.width,)).sort()[0] * 0.5,
+    "windows": lambda s: torch.tensor([1, 4, 0, 9]),
 }
 
 

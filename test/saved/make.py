@@ -35,6 +35,16 @@ PROGRAMS = {
   layout = torch.tensor([3, 3]).int(), torch.tensor([0, 0]), torch.tensor([2, 2]).to(torch.uint8), torch.tensor([0, 4, 8]).int()
   lookup = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
   return [lookup(self.rows, self.rows, *layout, 8, 0, 0, 4, 0, 0, ids, offsets, 0, None)]""",
+    "table_rows": """offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"]).long()
+  torch.ops.fbgemm.bounds_check_indices(torch.tensor([3]), r["ids"], offsets, 1, self.warning)
+  layout = torch.tensor([3]).int(), torch.tensor([0]), torch.tensor([2]).to(torch.uint8), torch.tensor([0, 4]).int()
+  lookup = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
+  return [lookup(self.rows, self.rows, *layout, 4, 0, 0, 4, 0, 0, r["ids"], offsets, 2, None)]""",
+    "row_program-ids": """slots = self.order[torch.bucketize(r["ids"] // 2, self.order[:1])]
+  offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"])
+  clicks = torch.ops.fbgemm.jagged_to_padded_dense(torch.embedding(self.table, slots), [offsets], [int(r["lengths"].max())])
+  clicks = torch.nn.functional.pad(clicks, [0, 0, 0, 4 - clicks.size(1)]).transpose(0, 1)
+  return [torch.segment_reduce(clicks, "sum", lengths=torch.tensor([1, 3]))]""",
     "current_weights": 'return [r["x"][:, :2] @ (self.table * 0.5).sum([0], True).t() + int(self.order[0])]',
     "row_program": """ids = r["ids"].tile([int(r["one"])])
   offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"])

@@ -69,6 +69,26 @@ struct Runs {
     return room.data();
   }
 
+  // The runs of each row that reach into a part of the history, and how far they do.
+  RunCounts within(Window part, int64_t length, std::vector<int32_t>& room) const {
+    const int64_t rows = std::ssize(first) - 1;
+    room.assign(4 * rows, 0);
+    part.end = std::min(part.end, length);
+    for (int64_t row = 0; part.size() > 0 && row < rows; ++row) {
+      const int64_t last = first[row + 1] - first[row] - 1;
+      const int64_t shift = counts[2 * row] - 1;
+      for (const int64_t side : {0, 1}) {
+        const int64_t run =
+            std::clamp<int64_t>((side == 0 ? part.start : part.end - 1) - shift, 0, last);
+        const Window own{std::max(part.start, run == 0 ? 0 : run + shift),
+                         std::min(part.end, run == last ? length : run + shift + 1)};
+        room[side * rows + row] = static_cast<int32_t>(first[row] + run + side);
+        room[2 * (rows + row) + side] = static_cast<int32_t>(own.size());
+      }
+    }
+    return {room.data(), room.data() + rows, room.data() + 2 * rows, false};
+  }
+
   void reset(int64_t capacity) {
     first.assign(1, 0);
     counts.clear();

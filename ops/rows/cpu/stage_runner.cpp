@@ -216,7 +216,8 @@ bool StageRunner::pool(const op::Pool& own, const RowJob& job) const {
                      .paddingId = own.paddingId,
                      .ifEmpty = own.ifEmpty,
                      .keepsNan = own.keepsNan};
-  return isQuantized(table.type) ? sumQuantizedRows(bags) : poolBags(bags);
+  return isQuantized(table.type) || table.isFbgemms ? poolQuantizedRows(bags, table)
+                                                    : poolBags(bags);
 }
 
 void StageRunner::spread(const Step& step, const RowJob& job) const {
@@ -317,7 +318,14 @@ Obstacle StageRunner::run(const Step& step) {
             const Runs& runs = space_.runs[step.domain.history];
             job.rows = rows_;
             reduceRuns(job, own.operation,
-                       RunCounts{runs.first.data(), runs.counts.data(), step.operands.size() > 1});
+                       own.part ? runs.within({own.part->start, own.part->end},
+                                              lengths_[step.domain.history], space_.clipped)
+                                : RunCounts{runs.first.data(), runs.first.data() + 1,
+                                            runs.counts.data(), step.operands.size() > 1});
+          },
+          [&](const op::MapIds& own) {
+            const Table table{own.source, numberOf(binding_.tensors[own.source]->scalar_type())};
+            check(mapIds(job, rowsOf(binding_, table), own.kind), kBadId);
           },
           [&](const step::LayerNorm& own) { normalizeGroups(job, own.epsilon); },
           [&](const step::Guard& own) { obstacle = guard(step, job, own.limit); },

@@ -25,6 +25,7 @@ struct Workspace {
   int64_t lines = 0;
   std::vector<Runs> runs;
   std::vector<int64_t> ids;
+  std::vector<int32_t> clipped;
   std::array<std::vector<int64_t>, 4> starts;  // for each operand
   std::vector<RowJob> jobs;
   std::vector<const char*> tableRows;

@@ -5,7 +5,7 @@
 #include <cfloat>
 #include <numbers>
 
-#include "ops/rows/import/op_table.h"
+#include "ops/rows/import/layers.h"
 
 namespace recfuse::rows {
 namespace {
@@ -30,10 +30,6 @@ c10::ScalarType dtypeOfOperands(const Call& call) {
 View operandOf(const Call& call, const Tracked& value) {
   require(call.dtype() != c10::kBool, "it computes with no numbers");
   return call.to.operand(value, dtypeOfOperands(call));
-}
-
-View wrapped(const Call& call, const View& view) {
-  return call.dtype() == c10::kInt ? call.to.converted(view, Number::I32) : view;
 }
 
 bool computesSize(const Call& call) {
@@ -92,18 +88,10 @@ Results importMul(Call& call) {
 }
 
 Results importDiv(Call& call) {
-  require(call.given("rounding_mode") == nullptr, "it rounds its quotient");
+  if (call.given("rounding_mode") != nullptr)
+    return roundedQuotient(call, call.constant("rounding_mode").toStringRef() == "trunc");
   if (c10::isReducedFloatingType(call.dtype())) return scaleHalves(call, Div);
   return call.map(Div, call.floats(call[0]), call.floats(call[1]));
-}
-
-Results importRemainder(Call& call) {
-  constexpr const char* kOtherwise = "it divides no integers by a positive number";
-  require(isIndexType(call.dtype()) && call[1].settledBy, kOtherwise);
-  const Axis divisor = call.to.sizes.product(call.integer(call[1]));
-  require(call.to.sizes.valueOf(divisor) > 0, kOtherwise);
-  call.to.sizes.restrict(divisor, {1, INT32_MAX});
-  return binary(Remainder).import(call);
 }
 
 Results importPow(Call& call) {
@@ -231,6 +219,14 @@ View selu(const Call& call, const View& x) {
   return scaledElu(call, x, 1.6732632423543772, 1.0507009873554805, 1);
 }
 
+// Models compare it with whole numbers, so it is exact for powers of 2, as torch's is.
+View log2(const Call& call, const View& x) {
+  constexpr double kDropsFraction = 3 << 22;
+  const View nearly = call.map(Mul, call.map(Log, x), std::numbers::log2e);
+  const View whole = call.map(Sub, call.map(Add, nearly, kDropsFraction), kDropsFraction);
+  return call.map(Where, call.map(Equal, call.map(Pow, 2.0, whole), x), whole, nearly);
+}
+
 View relu6(const Call& call, const View& x) { return call.map(Min, 6.0, call.map(Max, 0.0, x)); }
 
 View hardsigmoid(const Call& call, const View& x) {
@@ -252,10 +248,6 @@ const OpRows kElementwiseRows{
     {{"rsub"}, sum(Sub, 1)},
     {{"mul", "multiply"}, {importMul, kCounts}},
     {{"div", "true_divide"}, {importDiv, kCounts}},
-    // Traced models divide their fixed sizes with it.
-    {{"floor_divide"},
-     {[](Call&) -> Results { throw Declined("it rounds its quotient"); }, kCounts}},
-    {{"remainder"}, {importRemainder}},
     {{"pow"}, {importPow}},
     {{"square"},
      {[](Call& call) { return call.map(Mul, call.floats(call[0]), call.floats(call[0])); }}},
@@ -279,8 +271,8 @@ const OpRows kElementwiseRows{
     {{"ge"}, comparison(AtMost, 1)},
     {{"eq"}, comparison(Equal, 0)},
     {{"ne"}, comparison(Unequal, 0)},
-    {{"__and__", "bitwise_and", "logical_and"}, logical(Min)},
-    {{"__or__", "bitwise_or", "logical_or"}, logical(Max)},
+    {{"logical_and"}, logical(Min)},
+    {{"logical_or"}, logical(Max)},
     {{"bitwise_not", "logical_not"},
      {[](Call& call) { return call.map(Equal, truthOf(call, call[0]), 0.0); }}},
     {{"where"}, {[](Call& call) { return choose(call, call[0], call[1], call[2]); }}},
@@ -295,6 +287,7 @@ const OpRows kElementwiseRows{
     {{"exp"}, function(apply<Exp>)},
     {{"expm1"}, function(apply<Expm1>)},
     {{"log"}, function(apply<Log>)},
+    {{"log2"}, function(log2)},
     {{"log1p"}, function(apply<Log1p>)},
     {{"erf"}, function(apply<Erf>)},
     {{"sqrt"}, function(apply<Sqrt>)},

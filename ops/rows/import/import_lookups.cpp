@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/offsets/scan_plan.h"
+#include "ops/quantized/quantized_plan.h"
 #include "ops/rows/import/layers.h"
 #include "ops/rows/ir/binding.h"
 
@@ -31,6 +32,15 @@ TableOfCall quantizedTableOf(const Call& call, int source, int64_t columns, int6
       {source, bits == 8 ? Number::Int8 : Number::Int4}, (columns - bits) * 8 / bits, c10::kFloat};
 }
 
+TableOfCall fbgemmTableOf(const Call& call, int source) {
+  call.to.rounds();
+  const int64_t width = call.constant("width").toInt();
+  const int64_t rowType = call.constant("row_type").toInt();
+  require(holdsRows(call[0].tensor(), width, rowType) && call[1].tensor().dim() == 1,
+          "its table has other rows, or its ids are no vector");
+  return {{source, kFbgemmRowTypes[rowType], width}, width, c10::kFloat};
+}
+
 TableOfCall tableOf(const Call& call, const Tracked& value) {
   const auto* whole = value.as<Whole>();
   require(whole != nullptr && whole->copies.isOne(), "its table is computed for each request");
@@ -47,14 +57,9 @@ TableOfCall tableOf(const Call& call, const Tracked& value) {
   expected.isRead = true;
   if (const int64_t bits = tensorIn(value.twin).quantizedBits; bits > 0)
     return quantizedTableOf(call, whole->source, columns, bits);
+  if (call.given("row_type") != nullptr) return fbgemmTableOf(call, whole->source);
   require(isKernelFloat(value.dtype()), "its table is not float32, float16 or bfloat16");
   return {{whole->source, numberOf(value.dtype())}, columns, value.dtype()};
-}
-
-Tracked withTwin(const Call& call, View view, c10::ScalarType dtype) {
-  const auto sizes =
-      c10::fmap(view.sizes, [&](const Extent& size) { return call.to.sizes.valueOf(size); });
-  return {at::zeros(sizes, dtype), std::move(view)};
 }
 
 // A 1-D tensor of the request, which kernels read by themselves.
@@ -129,9 +134,11 @@ JaggedRows divideRows(const Call& call, const Tracked& values, const Tracked& bo
 
 Tracked addPool(const Call& call, const JaggedRows& rows, op::Pool pool) {
   require(rows.table.dtype == c10::kFloat, "it pools another dtype than float32");
-  require(
-      !isQuantized(rows.table.table.type) || (pool.pooling == Pooling::Sum && pool.paddingId < 0),
-      "it does more than sum quantized rows");
+  const Table& table = rows.table.table;
+  require(table.fbgemmWidth > 0
+              ? pool.keepsNan
+              : !isQuantized(table.type) || (pool.pooling == Pooling::Sum && pool.paddingId < 0),
+          "it does more than sum quantized rows");
   pool.table = rows.table.table;
   pool.jagged = rows.jagged;
   return rows.make(call, pool, {});
@@ -164,6 +171,12 @@ Results importSegmentReduce(Call& call) {
               call.setting("axis") == 0 && (lengths != nullptr) != (offsets != nullptr) &&
               call.given("indices") == nullptr,
           "it is no plain sum, mean or maximum");
+  if (const Tracked& bounds = lengths != nullptr ? *lengths : *offsets; bounds.isKnown()) {
+    require(kind != "max", "it takes the maximum of fixed windows");
+    return withTwin(call,
+                    sumsOverWindows(call, bounds.tensor(), lengths != nullptr, kind == "mean"),
+                    c10::kFloat);
+  }
   const JaggedRows rows = divideRows(call, call[0], lengths != nullptr ? *lengths : *offsets,
                                      lengths != nullptr ? Bounds::Lengths : Bounds::Offsets);
   // To check its lengths, torch takes their minimum.
@@ -285,7 +298,7 @@ Results importScan(Call& call) {
 Results importEmbedding(Call& call) { return lookUpIn(call, call[0], call[1]); }
 
 const OpRows kLookupRows{
-    {{"embedding"}, {importEmbedding, kLooksUp | kMakesTwin}},
+    {{"embedding", "recfuse::table_rows"}, {importEmbedding, kLooksUp | kMakesTwin}},
     {{"quantized::embedding_byte", "quantized::embedding_4bit"},
      {importEmbedding, kLooksUp | kTrustsBounds | kMakesTwin}},
     {{"embedding_bag", "quantized::embedding_bag_byte", "quantized::embedding_bag_4bit"},
@@ -298,7 +311,16 @@ const OpRows kLookupRows{
 
 }  // namespace
 
+Tracked withTwin(const Call& call, View view, c10::ScalarType dtype) {
+  const auto sizes =
+      c10::fmap(view.sizes, [&](const Extent& size) { return call.to.sizes.valueOf(size); });
+  return {at::zeros(sizes, dtype), std::move(view)};
+}
+
 Tracked lookUpIn(const Call& call, const Tracked& given, const Tracked& ids) {
+  if (given.twin.isTensor() && isIndexType(given.dtype()) &&
+      call.op.schema().name() != "aten::embedding")
+    return withTwin(call, entriesOf(call, given, ids), given.dtype());
   const auto* vector = given.as<Whole>();
   if (vector != nullptr && call.to.isWeight(vector->source) && vector->copies.isOne() &&
       given.twin.isTensor() && given.dtype() == c10::kFloat && given.tensor().dim() == 1 &&

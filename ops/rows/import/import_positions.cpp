@@ -10,10 +10,6 @@ using enum Operation;
 // another way.
 constexpr int64_t kFewestItems = 128;
 
-View integer(const Call& call, int64_t value) {
-  return call.to.operand(Tracked::known(value), c10::kLong);
-}
-
 bool repeatsAlong(const Importer& to, ValueId id, int axis) {
   const auto axesOf = [&](ValueId each) {
     Axes axes = to.program[each].axes;

@@ -69,6 +69,14 @@ View normOver(const Call& call, const View& view, const Dimensions& dimensions) 
   return call.map(Operation::Sqrt, sumOver(call, call.map(Operation::Mul, view, view), dimensions));
 }
 
+// Over two dimensions, an order of 2 would ask for a singular value.
+Results importLinalgNorm(Call& call) {
+  require(
+      call.given("ord") == nullptr || call.dimensions("dim", call[0].tensor().dim()).size() == 1,
+      "it is no Euclidean norm");
+  return reduction(normOver).import(call);
+}
+
 View varianceOver(const Call& call, const View& view, const Dimensions& dimensions) {
   const double less =
       call.setting(call.given("unbiased") != nullptr ? "unbiased" : "correction", 1);
@@ -156,6 +164,7 @@ const OpRows kReductionRows{
     {{"max"}, {importExtreme<Operation::Max>}},
     {{"min"}, {importExtreme<Operation::Min>}},
     {{"linalg_vector_norm", "norm", "frobenius_norm"}, reduction(normOver)},
+    {{"linalg_norm"}, {importLinalgNorm}},
     {{"var"}, reduction(varianceOver)},
     {{"std"}, reduction(deviationOver)},
     {{"any"}, {importAnyOrAll<true>}},

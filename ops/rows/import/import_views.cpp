@@ -209,6 +209,8 @@ const OpRows kViewRows{
      {[](Call& call) { return filled(call, call.sizes(1)); }, kPrepares}},
     {{"zeros_like", "ones_like", "full_like"},
      {[](Call& call) { return filled(call, shapeOf(call, call[0])); }, kPrepares}},
+    {{"tensor"},
+     {[](Call&) -> Results { throw Declined("it makes a tensor of sizes"); }, kPrepares}},
     {{"arange"}, {importArange, kPrepares}},
 };
 

@@ -5,8 +5,25 @@
 
 namespace recfuse::rows {
 
-// For a float table.
+inline View integer(const Call& call, int64_t value) {
+  return call.to.operand(Tracked::known(value), c10::kLong);
+}
+
+// Integers are computed in 64 bits, and a result of int32 keeps the low ones.
+inline View wrapped(const Call& call, const View& view) {
+  return call.dtype() == c10::kInt ? call.to.converted(view, Number::I32) : view;
+}
+
+// For an op with kMakesTwin, whose result is contiguous.
+Tracked withTwin(const Call& call, View view, c10::ScalarType dtype);
+
 Tracked lookUpIn(const Call& call, const Tracked& table, const Tracked& ids);
+// The same, for a vector of integer weights.
+View entriesOf(const Call& call, const Tracked& table, const Tracked& ids);
+// Of the first two arguments: toward 0 if it `truncates`, and else down.
+View roundedQuotient(const Call& call, bool truncates);
+// Along the first dimension of the first argument. `bounds` are lengths, or else offsets.
+View sumsOverWindows(const Call& call, const at::Tensor& bounds, bool areLengths, bool averages);
 
 // An operand of a product that is not packed.
 View factorOf(const Call& call, const Tracked& value);

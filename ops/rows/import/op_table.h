@@ -91,6 +91,8 @@ enum OpTrait : uint16_t {
   kTakesPositions = 1U << 11,
   // The same for a length of 0 in its second argument, whose twin is ones.
   kTakesLengths = 1U << 12,
+  // It searches a vector of weights.
+  kSearches = 1U << 13,
 };
 
 struct OpRow {

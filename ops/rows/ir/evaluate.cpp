@@ -4,7 +4,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
@@ -91,6 +91,7 @@ class Evaluator {
   Tensor make(const op::Map& own) const { return mapTensors(own.operation, in_); }
   Tensor make(const op::Reduce& own) const {
     const std::vector<int64_t> axes = wide(own.axes);
+    if (own.part) return in_[0].slice(axes[0], own.part->start, own.part->end).sum(axes, true);
     if (own.operation == Operation::Add || in_[0].numel() == 0) return in_[0].sum(axes, true);
     if (own.operation == Operation::Max) return in_[0].amax(axes, true);
     if (own.operation == Operation::Min) return in_[0].amin(axes, true);
@@ -117,6 +118,12 @@ class Evaluator {
   }
   Tensor make(const op::Lookup& own) const {
     return lookUp(own.table, in_[0].flatten()).view(sizes_);
+  }
+  Tensor make(const op::MapIds& own) const {
+    const Tensor& table = source(own.source);
+    if (own.kind != IdMap::At)
+      return at::searchsorted(table, in_[0].contiguous(), false, own.kind == IdMap::FirstGreater);
+    return rowsAt(table, in_[0].flatten()).view(sizes_);
   }
   Tensor make(const op::Pad& own) const {
     Tensor result = at::full(sizes_, own.filler, c10::kFloat);
@@ -178,19 +185,30 @@ class Evaluator {
                                  : source(items).slice(0, starts[row], starts[row + 1]);
   }
 
-  Tensor lookUp(const Table& table, const Tensor& ids) const {
-    const Tensor& all = source(table.source);
+  static Tensor rowsAt(const Tensor& all, const Tensor& ids) {
     require(ids.ge(0).logical_and(ids.lt(all.size(0))).all().item<bool>(), kBadId);
-    const Tensor rows = all.index_select(0, ids);
-    if (!isQuantized(table.type)) return rows.to(c10::kFloat);
-    const int64_t bytes = rows.size(1) - bitsOf(table.type);
-    Tensor levels = rows.slice(1, 0, bytes);
-    if (table.type == Number::Int4)
-      levels = at::stack({levels.bitwise_and(15), levels.bitwise_right_shift(4)}, 2).flatten(1);
-    const Tensor ends = rows.slice(1, bytes)
-                            .clone(c10::MemoryFormat::Contiguous)
-                            .view(table.type == Number::Int8 ? c10::kFloat : c10::kHalf)
-                            .to(c10::kFloat);
+    return all.index_select(0, ids);
+  }
+
+  Tensor lookUp(const Table& table, const Tensor& ids) const {
+    const Tensor rows = rowsAt(source(table.source), ids);
+    const bool isFbgemms = table.fbgemmWidth > 0;
+    if (!isQuantized(table.type) && !isFbgemms) return rows.to(c10::kFloat);
+    const auto floatsIn = [&](int64_t start, int64_t bytes, Number type) {
+      Tensor own = rows.new_empty({rows.size(0), bytes / sizeOf(type)}, dtypeOf(type));
+      if (own.numel() > 0) own.view(c10::kByte).copy_(rows.narrow(1, start, bytes));
+      return own.to(c10::kFloat);
+    };
+    const int64_t bits = bitsOf(table.type);
+    const int64_t bytes = isFbgemms ? table.fbgemmWidth * bits / 8 : rows.size(1) - bits;
+    if (!isQuantized(table.type)) return floatsIn(0, bytes, table.type);
+    const Tensor levels = rows.narrow(1, isFbgemms ? 4 : 0, bytes)
+                              .unsqueeze(2)
+                              .bitwise_right_shift(at::arange(0, 8, bits, c10::kLong))
+                              .bitwise_and((1 << bits) - 1)
+                              .flatten(1);
+    const Tensor ends = isFbgemms ? floatsIn(0, 4, Number::F16)
+                                  : floatsIn(bytes, bits, bits == 8 ? Number::F32 : Number::F16);
     return ends.slice(1, 1).addcmul(levels.to(c10::kFloat), ends.slice(1, 0, 1));
   }
 

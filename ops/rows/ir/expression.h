@@ -14,8 +14,10 @@ namespace recfuse::rows {
 
 struct Table {
   int source = kNone;
-  // A quantized row ends with its scale and its bias, as in torch.ao.
   Number type = Number::F32;
+  // If not 0, the source is bytes, and each row has this many columns as FBGEMM lays them out. Else
+  // a quantized row ends with its scale and its bias, as in torch.ao.
+  int64_t fbgemmWidth = 0;
 };
 
 struct ExpressionNode {

@@ -12,7 +12,12 @@ enum class Operation : uint8_t {
   Sub,
   Mul,
   Div,
+  // These five take integers, and the first two a positive divisor.
   Remainder,
+  FloorDiv,
+  BitAnd,
+  BitOr,
+  BitXor,
   Max,
   FirstMax,  // keeps a NaN only if it comes first, as aten::embedding_bag does
   Min,
@@ -40,6 +45,8 @@ enum class Operation : uint8_t {
   Silu,
   Sigmoid,
 };
+
+enum class IdMap : uint8_t { At, FirstNotLess, FirstGreater };
 
 constexpr int operandsOf(Operation operation) {
   return operation >= Operation::Relu        ? 1

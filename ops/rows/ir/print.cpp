@@ -95,7 +95,14 @@ std::string describe(const Program& program, const Value& value) {
           [&](const op::Unpack&) { return "unpack " + inputs; },
           [&](const op::Cast&) { return "cast " + inputs; },
           [&](const op::Map& own) { return fmt::format("{} {}", nameOf(own.operation), inputs); },
-          [&](const op::Reduce& own) { return "reduce " + along(nameOf(own.operation), own.axes); },
+          [&](const op::Reduce& own) {
+            return "reduce " + along(nameOf(own.operation), own.axes) +
+                   (own.part ? fmt::format(", from {} to {}", own.part->start, own.part->end) : "");
+          },
+          [&](const op::MapIds& own) {
+            return fmt::format("{} s{}[{}]", own.kind == IdMap::At ? "entry" : "search", own.source,
+                               inputs);
+          },
           [&](const op::Contract& own) { return along("contract", own.axis); },
           [&](const op::Softmax& own) {
             return along(own.kind == op::Softmax::Kind::Log ? "log_softmax" : "softmax", own.axis);
@@ -174,6 +181,8 @@ const char* nameOf(Operation operation) {
   static constexpr std::array kNames{"add",           "add_in_order",
                                      "sub",           "mul",
                                      "div",           "remainder",
+                                     "floor_div",     "bit_and",
+                                     "bit_or",        "bit_xor",
                                      "max",           "first_max",
                                      "min",           "less",
                                      "at_most",       "equal",

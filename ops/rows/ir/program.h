@@ -96,8 +96,14 @@ struct Map {
   Operation operation;
 };
 struct Reduce {
+  // Of a sum along one axis. It may reach past the end.
+  struct Part {
+    int64_t start;
+    int64_t end;
+  };
   Operation operation;
   std::vector<int> axes;
+  std::optional<Part> part;
 };
 // The sum of the products of two values.
 struct Contract {
@@ -175,6 +181,12 @@ struct Lookup {
   Table table;
   bool isInRange = false;  // whatever the request
 };
+// An integer for each element: the one at that place in a vector of weights, or the place where
+// torch's binary search for it ends.
+struct MapIds {
+  int source;
+  IdMap kind;
+};
 // [rows, positions, columns] of a jagged tensor. If its items are the table, they are its rows.
 struct Pad {
   Table table;
@@ -198,7 +210,7 @@ using Op = std::variant<op::Input, op::Literal, op::SizeOf, op::Positions, op::T
                         op::Reshape, op::Repeat, op::Slice, op::Pick, op::Concat, op::Cast, op::Map,
                         op::Reduce, op::Contract, op::Softmax, op::LayerNorm, op::BatchNorm,
                         op::Product, op::Lookup, op::Pad, op::Pool, op::Take, op::Scatter,
-                        op::Check, op::Attend, op::Recur, op::Best, op::Unpack>;
+                        op::Check, op::Attend, op::Recur, op::Best, op::Unpack, op::MapIds>;
 
 struct Value {
   Op op;
@@ -222,6 +234,7 @@ struct Value {
   bool readsTable() const { return is<op::Lookup, op::Pad, op::Pool>(); }
   // Such as for a bad id, whether or not its rows are needed.
   bool mayRaise() const {
+    if (const auto* map = as<op::MapIds>()) return map->kind == IdMap::At;
     const auto* lookup = as<op::Lookup>();
     return lookup != nullptr ? !lookup->isInRange : is<op::Pad, op::Pool, op::Check>();
   }

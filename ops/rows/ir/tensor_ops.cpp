@@ -45,6 +45,10 @@ Tensor mapTensors(Operation operation, const std::vector<Tensor>& x) {
     case Operation::Mul: return x[0].mul(x[1]);
     case Operation::Div: return x[0].div(x[1]);
     case Operation::Remainder: return x[0].remainder(x[1]);
+    case Operation::FloorDiv: return x[0].floor_divide(x[1]);
+    case Operation::BitAnd: return x[0].bitwise_and(x[1]);
+    case Operation::BitOr: return x[0].bitwise_or(x[1]);
+    case Operation::BitXor: return x[0].bitwise_xor(x[1]);
     case Operation::Max: return x[0].maximum(x[1]);
     case Operation::FirstMax: return at::where(x[1].gt(x[0]), x[1], x[0]);
     case Operation::Min: return x[0].minimum(x[1]);

@@ -59,7 +59,7 @@ class Verifier {
     const bool looksUp = value_.is<op::Lookup>();
     const bool readsPositions = looksUp || (value_.is<op::Take, op::Scatter>() && i == 1) ||
                                 (value_.is<op::Recur>() && i == op::Recur::Lengths);
-    check(value_.is<op::Cast, op::Attend, op::Best, op::Unpack>() ||
+    check(value_.is<op::Cast, op::Attend, op::Best, op::Unpack, op::MapIds>() ||
               input(i).type == (readsPositions ? Number::I64 : value_.type),
           "reads another type");
     check(value_.is<op::Reshape>() || input(i).rank() + (looksUp ? 1 : 0) == value_.rank(),
@@ -94,6 +94,13 @@ class Verifier {
   void checkOp(const op::Reduce& reduce) const {
     check(value_.type == Number::F32, "reduces no floats");
     for (const int axis : reduce.axes) check(value_.axes[axis].isOne(), "keeps a reduced axis");
+    check(!reduce.part || (reduce.operation == Operation::Add && reduce.axes.size() == 1),
+          "takes a part of what is no sum along one axis");
+  }
+  void checkOp(const op::MapIds& map) const {
+    check(value_.type == Number::I64 && (input(0).type == Number::I64 ||
+                                         (input(0).type == Number::F32 && map.kind != IdMap::At)),
+          "maps another type");
   }
   void checkOp(const op::Contract& contract) const {
     const Axis& left = input(0).axes[contract.axis];

@@ -286,7 +286,7 @@ Interval Magnitudes::derive(ValueId id) {
                          (start + 1) * weights_.normsOf(id, recur->matrix).first;
     return gates <= kMostNormalized ? Interval::within(state) : Interval{};
   }
-  if (value.is<op::Scatter, op::Best, op::Unpack>())
+  if (value.is<op::Scatter, op::Best, op::Unpack, op::MapIds>())
     return value.type == Number::I64 ? incoming(id) : Interval{};
   return given(id, [&](ValueId input) { return of(input); });
 }

@@ -110,7 +110,7 @@ class TakePusher {
   bool keepsAxis(ValueId id, int axis) const {
     const Value& value = program_[id];
     if (value.inputs.empty() || value.axes[axis].isOne() || value.readsTable() ||
-        value.is<op::Check, op::Take>())
+        value.is<op::Check, op::Take, op::MapIds>())
       return false;
     for (size_t i = 0; i < value.inputs.size(); ++i) {
       if (axisBehind(id, i, axis) == kNone) return false;

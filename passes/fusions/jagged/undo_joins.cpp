@@ -73,7 +73,12 @@ class JoinUndoer {
     if (known != starts().end()) return known - starts().begin();
     // Lengths are cut at multiples of the batch.
     for (size_t i = from; i < starts().size(); ++i) {
-      if (start == facts_.shape(pieces_[0]).numel * static_cast<int64_t>(i))
+      const auto count = static_cast<int64_t>(i);
+      const LinearSum batch = facts_.shape(pieces_[0]).numel;
+      // The batch may be the size of another piece, which is known to be the same.
+      const LinearSum other{.terms = {{start.terms.empty() ? 0 : start.terms[0].first, 1}}};
+      if (start == batch * count ||
+          (start == other * count && count > 0 && facts_.decide(equal(other, batch)) == true))
         return areEven() ? std::optional(i) : std::nullopt;
     }
     return std::nullopt;

@@ -6,6 +6,7 @@
 //          that joins no others becomes a node of its own.
 #include <algorithm>
 
+#include "ops/core/tensors.h"
 #include "ops/lookup/lookup_plan.h"
 #include "passes/fusions/offsets/scans.h"
 #include "passes/fusions/regroup/regroupings.h"

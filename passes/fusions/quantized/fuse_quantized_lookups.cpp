@@ -10,9 +10,25 @@
 #include <algorithm>
 
 #include "passes/fusions/quantized/table_batches.h"
+#include "passes/fusions/rows/row_nodes.h"
 
 namespace recfuse {
 namespace {
+
+bool isRepeat(const Value* rows) {
+  static const Names kRepeats{"aten::expand", "aten::expand_as", "aten::repeat",
+                              "aten::repeat_interleave", "aten::tile"};
+  return kRepeats.contains(nameOf(rows->node()));
+}
+
+bool leadsToProduct(Node* node, int depthLeft = 6) {
+  return depthLeft > 0 && std::ranges::any_of(node->outputs(), [&](const Value* output) {
+           return std::ranges::any_of(output->uses(), [&](const jit::Use& use) {
+             const bool passesOn = use.user->kind().is_prim() || opRowOf(use.user) != nullptr;
+             return isProduct(use.user) || (passesOn && leadsToProduct(use.user, depthLeft - 1));
+           });
+         });
+}
 
 // Builds one fused node, in the place of `anchor`.
 class QuantizedFuser {
@@ -33,6 +49,11 @@ class QuantizedFuser {
     if (!sources || !repeats || !constantString(anchor_->input(0))) return false;
     const auto columns = planOf<ColumnPlan>(anchor_);
     if (sources->size() != columns.sources.size() || repeats->size() != columns.repeatCount())
+      return false;
+    // A row program multiplies repeated columns once, if it sees them repeated.
+    const PassSettings& settings = rewriter_.settings;
+    const bool hasRepeats = !repeats->empty() || std::ranges::any_of(*sources, isRepeat);
+    if (hasRepeats && settings.fusesDense && settings.computesOnce && leadsToProduct(anchor_))
       return false;
     // The op wants its batches first, in the order in which they ran.
     std::vector<size_t> order = takeLookups(*sources);

@@ -45,10 +45,16 @@ class BlockFuser {
       if (regroupsInputs(node)) search_.leftOut.insert(node);
       if (dividesItems(node) || hasRowTrait(node, rows::kPoolsIds))
         leaveItemsOut(node->input(dividesItems(node) ? 0 : 1));
+      if (dividesItems(node) || hasRowTrait(node, rows::kPoolsIds)) {
+        findIdMaps(node->input(dividesItems(node) ? 0 : 1));
+      } else if (isFused(node, "pooled_lookup") || isFused(node, "quantized_lookup")) {
+        findIdMaps(node->input(2));
+      }
     }
   }
 
   void run() {
+    fuseIdMaps();
     for (Node* node = block_->nodes().front(); node != block_->return_node(); node = node->next()) {
       for (Block* inner : node->blocks()) {
         auto own = std::ranges::any_of(allNodes(inner), matters)
@@ -56,20 +62,63 @@ class BlockFuser {
                        : std::nullopt;
         BlockFuser(rewriter_, own ? *own : search_.rehearsal, inner).run();
       }
-      while (computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
-        // The region's nodes go, and others move.
-        Node* mark = Builder(node).constant(IValue())->node();
-        const bool fused = rewriter_.facts.tentatively([&] { return fuseFrom(node); });
-        if (fused) node = mark;
-      }
+      node = fuseAt(node);
     }
   }
 
  private:
+  // Returns the node after which the search goes on.
+  Node* fuseAt(Node* node) {
+    while (computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
+      // The region's nodes go, and others move.
+      Node* mark = Builder(node).constant(IValue())->node();
+      if (rewriter_.facts.tentatively([&] { return fuseFrom(node); })) return mark;
+    }
+    return node;
+  }
+
+  // The calls that compute jagged ids, one from each of their items.
+  void findIdMaps(Value* ids) {
+    Node* maker = makerOf(ids);
+    if (maker->owningBlock() != block_ || !searched_.insert(ids).second) return;
+    if (isLookup(maker)) return findIdMaps(maker->input(1));
+    const IValue* seen = search_.rehearsal.find(ids);
+    const bool isVector = seen != nullptr && seen->isTensor() && seen->toTensor().dim() == 1 &&
+                          !seen->toTensor().is_floating_point();
+    if (maker->kind() != c10::prim::ListConstruct && (!isVector || opRowOf(maker) == nullptr))
+      return;
+    const bool keepsItems = std::ranges::all_of(maker->inputs(), [&](const Value* input) {
+      const IValue* own = search_.rehearsal.find(input);
+      return own == nullptr || !own->isTensor() || own->toTensor().dim() <= 1;
+    });
+    if (!keepsItems) return;
+    if (computesRows(maker, rewriter_) && !hasRowTrait(maker, rows::kJoins)) idMaps_.insert(maker);
+    for (Value* input : maker->inputs()) findIdMaps(input);
+  }
+
+  // Their rows are items, so they get programs of their own, however few they are.
+  void fuseIdMaps() {
+    if (idMaps_.empty() || !rewriter_.settings.fusesLookups) return idMaps_.clear();
+    std::unordered_set<Node*> others;
+    for (Node* node : block_->nodes()) {
+      if (!idMaps_.contains(node) && computesRows(node, rewriter_)) others.insert(node);
+    }
+    std::swap(others, search_.leftOut);
+    for (Node* node = block_->nodes().front(); node != block_->return_node(); node = node->next())
+      node = fuseAt(node);
+    // Some of those that were left out are gone.
+    search_.leftOut.clear();
+    for (Node* node : block_->nodes()) {
+      if (others.contains(node) && computesRows(node, rewriter_)) search_.leftOut.insert(node);
+    }
+    idMaps_.clear();
+  }
+
   // Jagged items are not the rows of the batch, even if a sample has as many.
   void leaveItemsOut(Value* items) {
     Node* maker = items->node();
-    if (isOp(maker, "aten::embedding")) return leaveItemsOut(maker->input(1));
+    if (isOp(maker, "aten::embedding") || isOp(maker, "recfuse::table_rows"))
+      return leaveItemsOut(maker->input(1));
     const IValue* seen = search_.rehearsal.find(items);
     if (opRowOf(maker) == nullptr || seen == nullptr || !seen->isTensor() ||
         seen->toTensor().dim() != 1)
@@ -92,7 +141,8 @@ class BlockFuser {
     const Region region = growRegion(first, search_);
     if (region.computing.empty()) return leave(first, region.obstacle);
     RegionPlan planned = planRegion(region, rewriter_);
-    if (!isWorthFusing(planned, region, rewriter_.settings)) return leave(region.computing, "");
+    if (idMaps_.empty() && !isWorthFusing(planned, region, rewriter_.settings))
+      return leave(region.computing, "");
     try {
       rows::OptimizedProgram optimized = rows::compile(planned.plan, planned.outlines);
       rewriter_.facts.assumptions().assumeDevice();
@@ -164,6 +214,9 @@ class BlockFuser {
   Rewriter& rewriter_;
   Block* block_;
   RegionSearch search_;
+  // Empty once they are fused.
+  std::unordered_set<Node*> idMaps_;
+  std::unordered_set<Value*> searched_;
 };
 
 }  // namespace

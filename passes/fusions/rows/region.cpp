@@ -105,11 +105,25 @@ class RegionGrower {
     region_.dependents.push_back(node);
   }
 
+  // To the aliases, a cast may be the tensor itself.
+  bool isCopyFor(const Node* reader, Value* ids) const {
+    Facts& facts = rewriter_.facts;
+    const Node* list = onlyUser(ids);
+    return facts.tentatively([&] {
+      const auto dtype = facts.settledCast(ids->node());
+      return dtype && list != nullptr && list->kind() == c10::prim::ListConstruct &&
+             onlyUser(list->output()) == reader &&
+             facts.settledDtype(ids->node()->input(0)).value_or(*dtype) != *dtype;
+    });
+  }
+
   // The repair of ids that the nodes do not read is the one effect that they may move past.
   bool readsPast(c10::ArrayRef<Node*> nodes, Node* effect) const {
     if (!hasTrait(effect, kRepairs)) return false;
     const Aliases& aliases = rewriter_.aliases;
-    const auto isVisible = [&](Value* ids) { return aliases.escapes(ids); };
+    const auto isVisible = [&](Value* ids) {
+      return aliases.escapes(ids) && !isCopyFor(effect, ids);
+    };
     const auto isRepaired = [&](Value* input) {
       return isTensor(input) && mayRepair(effect, input, aliases, rewriter_.facts);
     };
@@ -149,6 +163,9 @@ class RegionGrower {
     } catch (const std::exception& failure) {
       for (Value* result : resultsOf(node)) tracked_.erase(result);
       std::erase(region_.calls, node);
+      // It may well work on the real shapes.
+      if (guessed_ != nullptr && dynamic_cast<const rows::Raises*>(&failure) != nullptr)
+        return whyUnseen(guessed_, search_.rehearsal, rewriter_);
       return reasonFor(failure);
     }
     region_.computing.push_back(node);
@@ -185,6 +202,7 @@ class RegionGrower {
     RowSource source =
         sourceOf(value, search_.rehearsal, std::max(importer_.batch(), int64_t{2}), rewriter_);
     tracked_[value] = importer_.addSource(source.source, source.value);
+    if (source.isGuess) guessed_ = value;
     region_.sources[value] = std::move(source);
   }
 
@@ -220,6 +238,7 @@ class RegionGrower {
   // Those of them that need what runs below the program.
   std::unordered_set<Node*> waiting_;
   Node* current_ = nullptr;
+  const Value* guessed_ = nullptr;
   bool waitsForCheck_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "passes/fusions/rows/rehearsal.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty_strided.h>
 
 #include "ops/request/request_probe.h"
@@ -10,6 +11,28 @@
 
 namespace recfuse {
 namespace {
+
+// Whoever rewrites a model draws the same numbers afterwards as without that.
+bool tryRunKeepingSeed(Node* node, jit::Stack& stack) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const auto locked = [&](const auto& body) {
+    const std::scoped_lock lock(generator.mutex());
+    return body();
+  };
+  const at::Tensor state = locked([&] { return generator.get_state(); });
+  const bool ran = tryRun(node, stack);
+  locked([&] { generator.set_state(state); });
+  return ran;
+}
+
+// An op that we do not know is given only copies, and so no object.
+bool mayRehearse(Node* node, const jit::Stack& stack) {
+  const auto hasState = [](const IValue& input) { return input.isObject() || input.isGenerator(); };
+  if (node->hasSideEffects() || node->maybeSchema() == nullptr) return false;
+  if (isTrusted(node) && !drawsRandom(node)) return true;
+  return !node->kind().is_prim() && !node->outputs().empty() &&
+         std::ranges::none_of(stack, hasState);
+}
 
 // It changes only copies, and leaves out what might do more than compute.
 class SampleRun {
@@ -30,6 +53,7 @@ class SampleRun {
   }
 
   std::unordered_map<size_t, IValue> seen;
+  std::unordered_map<size_t, const char*> hiders;
   std::unordered_set<const Block*> blocks;
   int64_t rowsOfResults() const {
     Value* result = rewriter_.graph.outputs()[0];
@@ -46,7 +70,7 @@ class SampleRun {
  private:
   void bind(const Value* value, const IValue& given) {
     if (value->hasUses()) values_[value] = given;
-    if (given.isInt() || isTorchBind(given)) seen[value->unique()] = given;
+    seen[value->unique()] = given.isInt() || isTorchBind(given) ? given : IValue();
     if (!given.isTensor()) return;
     const at::Tensor& tensor = given.toTensor();
     if (tensor.defined() && isPlain(tensor.detach(), c10::kCPU))
@@ -63,16 +87,44 @@ class SampleRun {
     if (ConstantPool::isList(value)) return rewriter_.constants.tensors();
     const auto found = values_.find(value);
     if (found == values_.end()) return std::nullopt;
-    return ++reads_[value] < value->uses().size() ? found->second
-                                                  : std::move(values_.extract(found).mapped());
+    const bool staysNeeded = loops_ > 0 || ++reads_[value] < value->uses().size();
+    return staysNeeded ? found->second : std::move(values_.extract(found).mapped());
   }
 
   bool runBranch(Node* node, bool condition) {
     Block* taken = node->blocks()[condition ? 0 : 1];
     if (!run(taken)) return false;
     for (Value* output : node->outputs()) {
-      if (const auto result = take(taken->outputs()[output->offset()])) bind(output, *result);
+      passOn(taken->outputs()[output->offset()], output);
     }
+    return true;
+  }
+
+  void passOn(Value* from, const Value* to) {
+    if (const auto result = take(from)) return bind(to, *result);
+    if (hiders.contains(from->unique())) hiders[to->unique()] = hiders[from->unique()];
+  }
+
+  // The stack holds the most trips, whether to make one, and what they carry.
+  bool runLoop(Node* node, jit::Stack stack) {
+    constexpr int64_t kMostTrips = 10'000;
+    Block* body = node->blocks()[0];
+    const int64_t trips = stack[0].toInt();
+    for (int64_t trip = 0; trip < trips && stack[1].toBool(); ++trip) {
+      if (++trips_ > kMostTrips) return skip(node);
+      bind(body->inputs()[0], trip);
+      for (size_t i = 2; i < stack.size(); ++i) bind(body->inputs()[i - 1], stack[i]);
+      ++loops_;
+      const bool ends = run(body);
+      stack.resize(1);
+      for (Value* output : body->outputs()) {
+        if (auto value = take(output)) stack.push_back(std::move(*value));
+      }
+      --loops_;
+      if (!ends) return false;
+      if (stack.size() < node->inputs().size()) return skip(node, body->outputs());
+    }
+    for (Value* output : node->outputs()) bind(output, stack[output->offset() + 2]);
     return true;
   }
 
@@ -83,6 +135,11 @@ class SampleRun {
       c10::impl::GenericList list(node->output()->type()->containedType(0));
       for (IValue& item : stack) list.push_back(std::move(item));
       stack = {list};
+    } else if (kind == c10::prim::DictConstruct) {
+      const TypePtr& type = node->output()->type();
+      c10::impl::GenericDict dict(type->containedType(0), type->containedType(1));
+      for (size_t i = 0; i < stack.size(); i += 2) dict.insert_or_assign(stack[i], stack[i + 1]);
+      stack = {dict};
     } else if (kind == c10::prim::TupleConstruct) {
       stack = {c10::ivalue::Tuple::create(stack)};
     } else if (kind == c10::prim::ListUnpack || kind == c10::prim::TupleUnpack) {
@@ -103,7 +160,15 @@ class SampleRun {
   }
 
   // What it would have checked or written, later ops can no longer count on.
-  bool skip(Node* node) {
+  bool skip(Node* node, c10::ArrayRef<Value*> needed = {}) {
+    const char* hider = node->kind().toQualString();
+    for (const Value* input : needed.empty() ? node->inputs() : needed) {
+      if (hiders.contains(input->unique())) hider = hiders[input->unique()];
+    }
+    for (const Value* output : node->outputs()) {
+      values_.erase(output);
+      hiders[output->unique()] = hider;
+    }
     isDoubtful_ |= !node->blocks().empty();
     for (size_t i = 0; i < node->inputs().size(); ++i)
       isDoubtful_ |= node->kind() != c10::prim::SetAttr && holdsTensor(node->input(i)->type()) &&
@@ -121,12 +186,15 @@ class SampleRun {
     if (stack.size() < node->inputs().size() || (isDoubtful_ && trustsBounds(node)))
       return skip(node);
     if (node->kind() == c10::prim::If) return runBranch(node, stack[0].toBool());
-    if (hasTrait(node, kStructural) && node->kind() != c10::prim::tolist &&
-        node->kind() != c10::prim::TupleIndex) {
+    if (node->kind() == c10::prim::Loop) return runLoop(node, std::move(stack));
+    if (node->kind() == c10::prim::tolist || node->kind() == c10::prim::TupleIndex) {
+      if (!tryRun(node, stack)) return false;
+    } else if (hasTrait(node, kStructural)) {
       if (!rearrange(node, stack)) return skip(node);
-    } else if (!isTrusted(node) || node->hasSideEffects() || drawsRandom(node)) {
+    } else if (!mayRehearse(node, stack)) {
       return skip(node);
-    } else if (!tryRun(node, stack)) {
+    } else if (isTrusted(node) && !drawsRandom(node) ? !tryRun(node, stack)
+                                                     : !tryRunKeepingSeed(node, stack)) {
       return false;
     }
     for (size_t i = 0; i < std::min(stack.size(), node->outputs().size()); ++i)
@@ -138,6 +206,9 @@ class SampleRun {
   std::unordered_map<const Value*, IValue> values_;
   std::unordered_map<const Value*, size_t> reads_;
   bool isDoubtful_ = false;
+  // How many it is in, and the trips of all so far.
+  int loops_ = 0;
+  int64_t trips_ = 0;
 };
 
 int64_t elementsIn(const std::vector<IValue>& sample) {
@@ -172,6 +243,7 @@ Rehearsal::Rehearsal(Rewriter& rewriter) {
     if (!ends && run.seen.size() <= seen_.size()) continue;
     batch_ = run.rowsOfResults();
     seen_ = std::move(run.seen);
+    hiders_ = std::move(run.hiders);
     taken_ = std::move(run.blocks);
     if (!ends) continue;
     // With one row, calls that mix rows would pass for calls that do not.
@@ -203,6 +275,7 @@ std::optional<Rehearsal> Rehearsal::otherFor(const Block* branch, Rewriter& rewr
     Rehearsal other;
     other.batch_ = run.rowsOfResults();
     other.seen_ = std::move(run.seen);
+    other.hiders_ = std::move(run.hiders);
     other.taken_ = std::move(run.blocks);
     return other;
   }
@@ -211,7 +284,12 @@ std::optional<Rehearsal> Rehearsal::otherFor(const Block* branch, Rewriter& rewr
 
 const IValue* Rehearsal::find(const Value* value) const {
   const auto found = seen_.find(value->unique());
-  return found != seen_.end() ? &found->second : nullptr;
+  return found != seen_.end() && !found->second.isNone() ? &found->second : nullptr;
+}
+
+const char* Rehearsal::hiderOf(const Value* value) const {
+  const auto found = hiders_.find(value->unique());
+  return found != hiders_.end() ? found->second : nullptr;
 }
 
 void Rehearsal::rename(const Value* old, const Value* fresh) {

@@ -17,6 +17,9 @@ class Rehearsal {
 
   // A meta tensor, an int or a TorchBind object. Null if the sample did not get there.
   const IValue* find(const Value* value) const;
+  // If it finds nothing: the op that was left out, and from which the value follows. Else null.
+  const char* hiderOf(const Value* value) const;
+  bool reaches(const Value* value) const { return seen_.contains(value->unique()); }
   // The rows of the method's results.
   int64_t batch() const { return batch_; }
   void rename(const Value* old, const Value* fresh);
@@ -27,6 +30,7 @@ class Rehearsal {
   std::unordered_set<const Block*> taken_;
   int branchesTried_ = 0;
   std::unordered_map<size_t, IValue> seen_;
+  std::unordered_map<size_t, const char*> hiders_;
   int64_t batch_ = 0;
 };
 

@@ -53,8 +53,13 @@ bool shapesProgram(Value* value, const at::Tensor& tensor, Rewriter& rewriter) {
   if (!isIndexType(tensor.scalar_type()) || tensor.numel() == 0 || tensor.numel() > kMostIntegers)
     return false;
   const auto picks = [](const jit::Use& use) {
-    return use.offset > 0 && hasRowTrait(use.user, rows::kPicks);
+    return use.offset > 0 && hasRowTrait(use.user, rows::kPicks | rows::kDividesItems);
   };
+  // A map of ids is read where it lies, so that an update may change it.
+  const auto maps = [](const jit::Use& use) {
+    return hasRowTrait(use.user, rows::kSearches | (use.offset == 0 ? rows::kPicks : 0));
+  };
+  if (tensor.dim() == 1 && reaches(value, maps)) return false;
   const bool isOwn =
       rewriter.state.pathOf(tensor) == nullptr && !rewriter.recipes.isComputedFromWeights(tensor);
   const bool counts = tensor.numel() > 1 &&
@@ -120,6 +125,15 @@ rows::OpCall callOf(Node* node, std::vector<Value*>& read, Rewriter& rewriter) {
   return call;
 }
 
+std::string whyUnseen(const Value* value, const Rehearsal& rehearsal, const Rewriter& rewriter) {
+  if (rewriter.settings.samples.empty()) return "no sample shows the shape of its input";
+  if (const char* hider = rehearsal.hiderOf(value))
+    return fmt::format("its input follows from {}, which the rewrite does not run", hider);
+  return rehearsal.reaches(value)
+             ? fmt::format("its input from {} is no int or dense tensor", nameOf(value->node()))
+             : "no sample gets as far as its input";
+}
+
 RowSource sourceOf(Value* value, const Rehearsal& rehearsal, int64_t rows, Rewriter& rewriter) {
   using Kind = rows::Source::Kind;
   if (const auto weight = constantTensor(value)) {
@@ -131,8 +145,8 @@ RowSource sourceOf(Value* value, const Rehearsal& rehearsal, int64_t rows, Rewri
   const IValue* seen = rehearsal.find(value);
   const std::optional<IValue> outline =
       seen != nullptr ? std::optional<IValue>(*seen) : guessedInput(value, rows);
-  require(outline && outline->isTensor() == isTensor(value) && outline->isInt() == isInt(value),
-          "no sample shows the shape of its input");
+  if (!outline || outline->isTensor() != isTensor(value) || outline->isInt() != isInt(value))
+    throw rows::Declined(whyUnseen(value, rehearsal, rewriter));
   if (isTensor(value)) {
     // Each batch size would need a program of its own, for rows that grow with it.
     const c10::IntArrayRef sizes = outline->toTensor().sizes();
@@ -141,7 +155,7 @@ RowSource sourceOf(Value* value, const Rehearsal& rehearsal, int64_t rows, Rewri
             "the batch is not the first dimension of its input");
     const Node* read = value->node();
     const bool isNamed = read->kind() == c10::aten::__getitem__ && constantString(read->input(1));
-    return {{isNamed ? Kind::Request : Kind::Input}, *outline};
+    return {{isNamed ? Kind::Request : Kind::Input}, *outline, seen == nullptr};
   }
   return {{Kind::Other}, *outline};
 }

@@ -29,7 +29,11 @@ struct RowSource {
   rows::Source source;
   // A weight itself, or else what the rehearsal saw.
   IValue value;
+  bool isGuess = false;
 };
+
+// For a value of which the rehearsal has no shape.
+std::string whyUnseen(const Value* value, const Rehearsal& rehearsal, const Rewriter& rewriter);
 
 // Raises Declined. A matrix that no sample reached is guessed to have `rows`.
 RowSource sourceOf(Value* value, const Rehearsal& rehearsal, int64_t rows, Rewriter& rewriter);

@@ -1,5 +1,6 @@
 // Casts, and arithmetic on ids and lengths. There is too little of it to need vectors.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <type_traits>
@@ -103,7 +104,68 @@ void mapEach(const RowJob job, const Function& function) {
   }
 }
 
+// It probes as torch does, so a table that is not sorted gives the same too. Many keys go in step
+// and without a branch, so that their misses of the cache overlap.
+template <class Entry, class Key, bool PassesEqual>
+void searchEach(const RowJob& job, const TableRows& table) {
+  constexpr int64_t kTogether = 16;
+  const auto* entries = reinterpret_cast<const Entry*>(table.data);
+  std::array<Key, kTogether> keys{};
+  std::array<int64_t*, kTogether> results{};
+  int64_t count = 0;
+  const auto search = [&, size = table.count] {
+    std::array<int64_t, kTogether> starts{};
+    std::array<int64_t, kTogether> ends{};
+    ends.fill(size);
+    for (int64_t left = size; left > 0; left /= 2) {
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t middle = (starts[i] + ends[i]) >> 1;
+        const auto entry = static_cast<Key>(entries[std::min(middle, size - 1)]);
+        const int64_t stops =
+            -static_cast<int64_t>(PassesEqual ? entry > keys[i] : entry >= keys[i]);
+        // Once the two have met, `ends` stays.
+        const int64_t next = std::min(middle + 1, ends[i]);
+        starts[i] = (starts[i] & stops) | (next & ~stops);
+        ends[i] = (middle & stops) | (ends[i] & ~stops);
+      }
+    }
+    for (int64_t i = 0; i < count; ++i) *results[i] = ends[i];
+    count = 0;
+  };
+  allElements<Key>(job, [&](int64_t row, int64_t group, Key key) {
+    keys[count] = key;
+    results[count] = reinterpret_cast<int64_t*>(job.out + row * job.outStride) + group;
+    if (++count == kTogether) search();
+    return true;
+  });
+  search();
+}
+
+template <class Entry>
+bool mapEachId(const RowJob& job, const TableRows& table, IdMap kind) {
+  if (kind == IdMap::At) {
+    return allElements<uint64_t>(job, [=](int64_t row, int64_t group, uint64_t id) {
+      if (id >= static_cast<uint64_t>(table.count)) return false;
+      reinterpret_cast<int64_t*>(job.out + row * job.outStride)[group] =
+          static_cast<int64_t>(reinterpret_cast<const Entry*>(table.data)[id]);
+      return true;
+    });
+  }
+  const auto search = [&]<class Key>(Key) {
+    kind == IdMap::FirstGreater ? searchEach<Entry, Key, true>(job, table)
+                                : searchEach<Entry, Key, false>(job, table);
+  };
+  job.in[0].type == Number::F32 ? search(float{}) : search(int64_t{});
+  return true;
+}
+
 }  // namespace
+
+bool mapIds(const RowJob& job, const TableRows& table, IdMap kind) {
+  return table.type == Number::I64   ? mapEachId<int64_t>(job, table, kind)
+         : table.type == Number::I32 ? mapEachId<int32_t>(job, table, kind)
+                                     : mapEachId<float>(job, table, kind);
+}
 
 bool convertElements(const RowJob& job, const int32_t* targets) {
   return withElementType(job.in[0].type, [&]<class From>(From) {
@@ -156,6 +218,11 @@ void mapIntegers(const RowJob& job, Operation operation) {
     // The divisor is positive.
     case Operation::Remainder:
       return mapEach(job, [](I a, I b, I) { return a % b < 0 ? a % b + b : a % b; });
+    case Operation::FloorDiv:
+      return mapEach(job, [](I a, I b, I) { return a / b - (a % b < 0 ? 1 : 0); });
+    case Operation::BitAnd: return mapEach(job, [](I a, I b, I) { return a & b; });
+    case Operation::BitOr: return mapEach(job, [](I a, I b, I) { return a | b; });
+    case Operation::BitXor: return mapEach(job, [](I a, I b, I) { return a ^ b; });
     case Operation::Max: return mapEach(job, [](I a, I b, I) { return std::max(a, b); });
     case Operation::Min: return mapEach(job, [](I a, I b, I) { return std::min(a, b); });
     case Operation::Less: return mapEach(job, [](I a, I b, I) { return a < b; });

@@ -68,7 +68,7 @@ template <class Term, class Between>
 RECFUSE_INLINE auto sumOfRuns(const RunCounts& runs, int64_t row, const Term& term,
                               const Between& between) {
   const int64_t first = runs.first[row];
-  const int64_t last = runs.first[row + 1] - 1;
+  const int64_t last = runs.end[row] - 1;
   const auto start = term(first) * static_cast<float>(runs.counts[2 * row]);
   return first == last ? start
                        : between(first + 1, last) + start +
@@ -83,11 +83,11 @@ void reduceOneColumn(const RowJob job, const RunCounts runs) {
     return combineAdjacent<Kind>(column + first, end - first);
   };
   for (int64_t row = 0; row < job.rows; ++row) {
-    *resultRow(job, row) = runs.first[row] == runs.first[row + 1] ? 0
+    *resultRow(job, row) = runs.first[row] == runs.end[row] ? 0
                            : Kind == Operation::Add
                                ? sumOfRuns(
                                      runs, row, [=](int64_t i) { return column[i]; }, between)
-                               : between(runs.first[row], runs.first[row + 1]);
+                               : between(runs.first[row], runs.end[row]);
   }
 }
 
@@ -95,7 +95,7 @@ void reduceOneColumn(const RowJob job, const RunCounts runs) {
 template <Operation Kind, class Term>
 RECFUSE_INLINE Floats combineRuns(const RunCounts& runs, int64_t row, const Term& term) {
   const int64_t first = runs.first[row];
-  const int64_t end = runs.first[row + 1];
+  const int64_t end = runs.end[row];
   const auto between = [&](int64_t from, int64_t to) __attribute__((always_inline)) {
     return combineItems<Kind>(from, to, term);
   };
@@ -130,7 +130,7 @@ void reduceEachColumn(const RowJob job, const RunCounts runs) {
           [a = reader(job.in[0]), b = reader(job.in[Multiplies ? 1 : 0])](int64_t i)
               __attribute__((always_inline)) { return Multiplies ? a(i) * b(i) : a(i); };
       for (int64_t row = 0; row < job.rows; ++row) {
-        const bool hasRuns = runs.first[row] < runs.first[row + 1];
+        const bool hasRuns = runs.first[row] < runs.end[row];
         storeFirst(resultRow(job, row) + group * job.width + at,
                    hasRuns ? combineRuns<Kind>(runs, row, term) : Floats{}, count);
       }

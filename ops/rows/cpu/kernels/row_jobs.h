@@ -32,12 +32,14 @@ struct TableRows {
   int64_t count;
   int64_t stride;
   Number type;
+  bool isFbgemms = false;  // a quantized row starts with its scale and its bias
 };
 
-// Row r has the runs from first[r] to first[r + 1]. The first of them counts counts[2 * r] times,
+// Row r has the runs from first[r] to before end[r]. The first of them counts counts[2 * r] times,
 // and the last counts[2 * r + 1] times.
 struct RunCounts {
   const int32_t* first;
+  const int32_t* end;
   const int32_t* counts;
   bool multiplies;  // its terms are the products of two operands
 };
@@ -58,8 +60,8 @@ RECFUSE_SIMD_FUNCTION(reduceRuns,
 // These return false for an id that is not in the table. With `padding`, -1 stands for that value.
 RECFUSE_SIMD_FUNCTION(lookUpRows,
                       bool(const RowJob& job, const TableRows& table, const float* padding));
-// For torch.ao's rows, and bags that are given by their starts.
-RECFUSE_SIMD_FUNCTION(sumQuantizedRows, bool(const PoolJob& job));
+// For torch.ao's rows or FBGEMM's, and bags that are given by their starts.
+RECFUSE_SIMD_FUNCTION(poolQuantizedRows, bool(const PoolJob& job, const TableRows& table));
 // Each row of each job takes the next of the `rows` of float32 tables, for each of its groups.
 RECFUSE_SIMD_FUNCTION(copyTableRows,
                       void(const RowJob* jobs, int64_t jobCount, const char* const* rows));
@@ -74,6 +76,8 @@ RECFUSE_SIMD_FUNCTION(findRowOver, int64_t(const RowJob& job, float limit, int64
 // False for a float that no integer holds. Group g goes to targets[g], if those are given.
 bool convertElements(const RowJob& job, const int32_t* targets);
 void mapIntegers(const RowJob& job, Operation operation);
+// Each group is one element. False for a place that is not in the table.
+bool mapIds(const RowJob& job, const TableRows& table, IdMap kind);
 bool hasNoZero(const RowJob& job);
 // The scores or the items, by the type of the job, from integers that hold both.
 void unpackBest(const RowJob& job);

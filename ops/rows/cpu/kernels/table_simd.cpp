@@ -1,4 +1,5 @@
-// Copies the rows of a table, and sums those of torch.ao.
+// Copies the rows of a table, and pools those of torch.ao and FBGEMM.
+#include "ops/quantized/quantized_lanes.h"
 #include "ops/rows/cpu/kernels/row_lanes.h"
 
 namespace recfuse::rows::RECFUSE_SIMD {
@@ -11,32 +12,54 @@ RECFUSE_INLINE void prefetchRow(const TableRows& table, uint64_t id) {
   prefetchBytes<64>(table.data, (id + 1) * table.stride - 1);
 }
 
-// `count` columns from `at` on. A quantized row ends with its scale and its bias.
 template <Number Type>
-RECFUSE_INLINE Floats columnsOf(const char* row, int64_t at, int64_t count, int64_t width) {
-  if constexpr (Type == Number::F32)
-    return loadFirst(reinterpret_cast<const float*>(row) + at, count);
-  if constexpr (Type == Number::F16 || Type == Number::BF16) {
-    if (count == kLanes) return loadFloats<Type, kFloatLanes>(row + at * 2);
-    char rest[kLanes * 2] = {};
-    __builtin_memcpy(rest, row + at * 2, count * 2);
-    return loadFloats<Type, kFloatLanes>(rest);
+class Row {
+ public:
+  RECFUSE_INLINE Row(const char* row, int64_t width, bool isFbgemms) : values_(row) {
+    if constexpr (isQuantized(Type)) {
+      const char* end = row + width * kBits / 8;
+      const Vector<float, 4> header = isFbgemms ? loadHeader(row)
+                                      : Type == Number::Int8
+                                          ? Vector<float, 4>{load<float>(end), load<float>(end + 4)}
+                                          : loadHeader(end);
+      scale_ = all(header[0]);
+      bias_ = all(header[1]);
+      values_ += isFbgemms ? headerBytesOf(Type) : 0;
+    }
   }
-  const auto* bytes = reinterpret_cast<const uint8_t*>(row);
-  Vector<int32_t, kFloatLanes> levels{};
-  if (Type == Number::Int8 && count == kLanes) {
-    levels =
-        __builtin_convertvector(load<Vector<uint8_t, kFloatLanes>>(row + at), decltype(levels));
-  } else {
-    for (int64_t i = 0; i < count; ++i)
-      levels[i] = Type == Number::Int8 ? bytes[at + i] : (bytes[(at + i) / 2] >> (i % 2 * 4)) & 15;
+
+  // `at` is a multiple of the lanes.
+  RECFUSE_INLINE Floats columns(int64_t at, int64_t count) const {
+    const char* from = values_ + at * kBits / 8;
+    if (count == kLanes) return floatsAt(from);
+    if constexpr (Type == Number::F32)
+      return loadFirst(reinterpret_cast<const float*>(from), count);
+    char rest[kLanes * 4] = {};
+    __builtin_memcpy(rest, from, (count * kBits + 7) / 8);
+    return floatsAt(rest);
   }
-  const auto parameter = [&](int64_t i) {
-    return all(Type == Number::Int8 ? load<float>(row + width + i * 4)
-                                    : loadFloats<Number::F16, 1>(row + width / 2 + i * 2)[0]);
-  };
-  return addProduct(__builtin_convertvector(levels, Floats), parameter(0), parameter(1));
-}
+
+  RECFUSE_INLINE void copyTo(float* to, int64_t width) const {
+    int64_t at = 0;
+    for (; at + kLanes <= width; at += kLanes) store(to + at, columns(at, kLanes));
+    if (at < width) storeFirst(to + at, columns(at, width - at), width - at);
+  }
+
+ private:
+  static constexpr int64_t kBits = bitsOf(Type);
+
+  RECFUSE_INLINE Floats floatsAt(const char* from) const {
+    if constexpr (isQuantized(Type)) {
+      return addProduct(loadValues<Type, kFloatLanes>(from, 0), scale_, bias_);
+    } else {
+      return loadFloats<Type, kFloatLanes>(from);
+    }
+  }
+
+  const char* values_;
+  Floats scale_{};
+  Floats bias_{};
+};
 
 template <class Body>
 bool withTableType(Number type, const Body& body) {
@@ -45,18 +68,9 @@ bool withTableType(Number type, const Body& body) {
     case Number::F16: return body.template operator()<Number::F16>();
     case Number::BF16: return body.template operator()<Number::BF16>();
     case Number::Int8: return body.template operator()<Number::Int8>();
-    default: return body.template operator()<Number::Int4>();
+    case Number::Int4: return body.template operator()<Number::Int4>();
+    default: return body.template operator()<Number::Int2>();
   }
-}
-
-template <Number Type>
-RECFUSE_INLINE void copyRow(const char* row, float* to, int64_t width) {
-  int64_t at = 0;
-  for (; at + kLanes <= width; at += kLanes) {
-    store(to + at, Type == Number::F32 ? load<Floats>(row + at * 4)
-                                       : columnsOf<Type>(row, at, kLanes, width));
-  }
-  if (at < width) storeFirst(to + at, columnsOf<Type>(row, at, width - at, width), width - at);
 }
 
 template <Number Type>
@@ -75,7 +89,7 @@ bool lookUpEach(const RowJob job, const TableRows table, const float* padding) {
       } else if (Type == Number::F32 && job.width == 1) {
         *to = load<float>(table.data + id * table.stride);
       } else {
-        copyRow<Type>(table.data + id * table.stride, to, job.width);
+        Row<Type>(table.data + id * table.stride, job.width, table.isFbgemms).copyTo(to, job.width);
       }
     }
   }
@@ -83,21 +97,27 @@ bool lookUpEach(const RowJob job, const TableRows table, const float* padding) {
 }
 
 template <Number Type>
-bool sumEach(const PoolJob job) {
-  const TableRows table{job.table.data, job.tableRows, job.table.rowStride};
+bool poolEach(const PoolJob job, const TableRows table) {
   for (int64_t bag = 0; bag < job.bags; ++bag) {
+    const int64_t first = integerAt(job.bounds, bag);
+    const int64_t end = integerAt(job.bounds, bag + 1);
     for (int64_t at = 0; at < job.width; at += kLanes) {
       const int64_t count = lanesLeft(job.width - at);
-      Floats total{};
-      for (int64_t i = integerAt(job.bounds, bag); i < integerAt(job.bounds, bag + 1); ++i) {
+      Floats total = all(job.pooling == Pooling::Max || first == end ? job.ifEmpty : 0);
+      for (int64_t i = first; i < end; ++i) {
         const int64_t id = integerAt(job.ids, i);
         if (id < 0 || id >= table.count) return false;
         if (at == 0 && i + kIdsAhead < job.idCount)
           prefetchRow(table, integerAt(job.ids, i + kIdsAhead));
-        const Floats values = columnsOf<Type>(table.data + id * table.stride, at, count, job.width);
-        total = addProduct(
-            values, all(job.weights != nullptr ? load<float>(job.weights + i * 4) : 1), total);
+        const Floats values = Row<Type>(table.data + id * table.stride, job.width, table.isFbgemms)
+                                  .columns(at, count);
+        total = job.pooling == Pooling::Max
+                    ? (total >= values || total != total ? total : values)  // NOLINT(*-redundant-*)
+                    : addProduct(values,
+                                 all(job.weights != nullptr ? load<float>(job.weights + i * 4) : 1),
+                                 total);
       }
+      if (job.pooling == Pooling::Mean && first < end) total /= static_cast<float>(end - first);
       storeFirst(reinterpret_cast<float*>(job.output.data + bag * job.output.rowStride) + at, total,
                  count);
     }
@@ -127,16 +147,16 @@ void copyTableRows(const RowJob* jobs, int64_t jobCount, const char* const* rows
       if (width == 1) {
         each([&] { *to = load<float>(*rows); });
       } else if (width == 16) {
-        each([&] { copyRow<Number::F32>(*rows, to, 16); });
+        each([&] { Row<Number::F32>(*rows, 16, false).copyTo(to, 16); });
       } else {
-        each([&] { copyRow<Number::F32>(*rows, to, width); });
+        each([&] { Row<Number::F32>(*rows, width, false).copyTo(to, width); });
       }
     }
   }
 }
 
-bool sumQuantizedRows(const PoolJob& job) {
-  return job.table.type == Number::Int8 ? sumEach<Number::Int8>(job) : sumEach<Number::Int4>(job);
+bool poolQuantizedRows(const PoolJob& job, const TableRows& table) {
+  return withTableType(table.type, [&]<Number Type>() { return poolEach<Type>(job, table); });
 }
 
 }  // namespace recfuse::rows::RECFUSE_SIMD

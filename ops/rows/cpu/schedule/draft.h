@@ -49,6 +49,8 @@ class Draft {
   Layout map(Operation operation, std::vector<Layout> operands);
   Layout number(float value, const Layout& like);
   Layout reduce(Operation operation, Layout layout, const std::vector<int>& dimensions);
+  Layout sumPart(Layout layout, int dimension, op::Reduce::Part part);
+  Layout mapIds(const op::MapIds& own, const Layout& ids);
   Layout contract(Layout left, Layout right, int dimension);
   // `operands` are those of the IR's product, with its mask. `result` has the axes of the result.
   Layout multiply(step::Multiply action, std::vector<Layout> operands, const Layout& result);
@@ -83,7 +85,7 @@ class Draft {
   // Reads the operands as a map does. Returns the order of the result's dimensions.
   Order readElements(DraftStep& step, std::vector<Layout>& operands);
   Layout reduceWithinRows(Operation operation, Layout layout, const Order& summed);
-  Layout reduceRuns(Operation operation, std::vector<Layout> operands, int dimension);
+  Layout reduceRuns(step::ReduceRuns action, std::vector<Layout> operands, int dimension);
   std::optional<Layout> multiplyWithinRows(Layout left, Layout right, int dimension);
 
   // Adds an operand with a group for each element of `outer`, which has the sizes of `like`.

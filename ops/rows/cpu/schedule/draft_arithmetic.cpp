@@ -85,8 +85,8 @@ Layout Draft::reduceWithinRows(Operation operation, Layout layout, const Order& 
   return add(std::move(step), fresh(Number::F32, withOnes(layout, summed), kept));
 }
 
-Layout Draft::reduceRuns(Operation operation, std::vector<Layout> operands, int dimension) {
-  DraftStep step{{step::ReduceRuns{operation}}};
+Layout Draft::reduceRuns(step::ReduceRuns action, std::vector<Layout> operands, int dimension) {
+  DraftStep step{{action}};
   const Order order = readElements(step, operands);
   return add(std::move(step), fresh(Number::F32, withOnes(operands[0], dimension), order));
 }
@@ -97,10 +97,27 @@ Layout Draft::reduce(Operation operation, Layout layout, const std::vector<int>&
                        [&](int i) { return layout[i].size != 1; });
   if (!summed.empty()) layout = reduceWithinRows(operation, layout, summed);
   for (const int i : dimensions) {
-    if (layout[i].axis.history != kNone) layout = reduceRuns(operation, {layout}, i);
+    if (layout[i].axis.history != kNone) layout = reduceRuns({operation}, {layout}, i);
     layout[i] = {};
   }
   return layout;
+}
+
+Layout Draft::sumPart(Layout layout, int dimension, op::Reduce::Part part) {
+  if (layout[dimension].axis.history != kNone)
+    return reduceRuns({Operation::Add, part}, {std::move(layout)}, dimension);
+  const int64_t count = std::min(part.end, layout[dimension].size) - part.start;
+  if (count <= 0) return number(0, layout).repeatedAs(withOnes(layout, dimension));
+  std::vector<int64_t> positions(count);
+  std::iota(positions.begin(), positions.end(), part.start);
+  return reduce(Operation::Add, layout.picked(dimension, positions), {dimension});
+}
+
+Layout Draft::mapIds(const op::MapIds& own, const Layout& ids) {
+  const Order order = ids.inOrder();
+  DraftStep step{{own, ids.domain(), ids.count()}};
+  step.read(ids, order);
+  return add(std::move(step), fresh(Number::I64, ids, order));
 }
 
 // The columns of the result are those of `right`. Empty unless that makes good use of the vectors.
@@ -137,7 +154,7 @@ std::optional<Layout> Draft::multiplyWithinRows(Layout left, Layout right, int d
 Layout Draft::contract(Layout left, Layout right, int dimension) {
   const Layout all = left.repeatedAs(right);
   if (all[dimension].axis.history != kNone)
-    return reduceRuns(Operation::Add, {std::move(left), std::move(right)}, dimension);
+    return reduceRuns({Operation::Add}, {std::move(left), std::move(right)}, dimension);
   const auto isEmpty = [](const Layout::Dimension& each) { return each.size == 0; };
   if (std::ranges::none_of(all.dimensions, isEmpty) && left[dimension].size > 1 &&
       right[dimension].size > 1) {

@@ -29,7 +29,12 @@ std::string describe(const Schedule& schedule, const Action& action) {
             return fmt::format("reduce {} over {} adjacent", nameOf(own.operation), own.depth);
           },
           [](const step::ReduceRuns& own) {
-            return fmt::format("reduce {} over runs", nameOf(own.operation));
+            return fmt::format("reduce {} over {}runs", nameOf(own.operation),
+                               own.part ? "some " : "");
+          },
+          [](const op::MapIds& own) {
+            return fmt::format("{} s{}", own.kind == IdMap::At ? "entry of" : "search in",
+                               own.source);
           },
           [](const step::LayerNorm&) { return std::string("layer_norm"); },
           [](const step::Guard& own) {

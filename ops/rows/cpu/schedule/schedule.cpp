@@ -159,7 +159,11 @@ class StepSelector {
     return draft_.dense(input(), input().inMemory(), value_->type);
   }
   Layout select(const op::Map& own) { return draft_.map(own.operation, inputs()); }
-  Layout select(const op::Reduce& own) { return draft_.reduce(own.operation, input(), own.axes); }
+  Layout select(const op::Reduce& own) {
+    return own.part ? draft_.sumPart(input(), own.axes[0], *own.part)
+                    : draft_.reduce(own.operation, input(), own.axes);
+  }
+  Layout select(const op::MapIds& own) { return draft_.mapIds(own, input()); }
   Layout select(const op::Contract& own) { return draft_.contract(input(0), input(1), own.axis); }
   Layout select(const op::Softmax& own) {
     Layout most = draft_.reduce(Max, input(), {own.axis});

@@ -73,6 +73,7 @@ struct ReduceAdjacent {
 // Over a history: of one operand, or of the products of two.
 struct ReduceRuns {
   Operation operation;
+  std::optional<op::Reduce::Part> part;
 };
 // Writes each run to all its positions in an output.
 struct Spread {};
@@ -145,9 +146,9 @@ struct Best {
 
 using Action =
     std::variant<step::Map, step::Convert, step::Copy, step::ReduceGroups, step::ReduceAdjacent,
-                 step::ReduceRuns, step::Spread, step::Lookup, op::Pad, op::Pool, step::Multiply,
-                 step::MultiplyWithin, step::LayerNorm, step::Guard, step::Check, step::Unpack,
-                 step::Take, step::Scatter, step::Attend, step::Recur, step::Best>;
+                 step::ReduceRuns, step::Spread, step::Lookup, op::MapIds, op::Pad, op::Pool,
+                 step::Multiply, step::MultiplyWithin, step::LayerNorm, step::Guard, step::Check,
+                 step::Unpack, step::Take, step::Scatter, step::Attend, step::Recur, step::Best>;
 
 // For each of its rows, it writes `groups` of `width` elements side by side.
 struct Step {

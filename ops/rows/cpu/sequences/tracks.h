@@ -92,7 +92,7 @@ inline int64_t paddedColumns(int64_t count) {
 inline TableRows rowsOf(const Binding& binding, const Table& table) {
   const at::Tensor& tensor = *binding.tensors[table.source];
   return {binding.data[table.source], tensor.sizes()[0],
-          tensor.strides()[0] * tensor.element_size(), table.type};
+          tensor.strides()[0] * tensor.element_size(), table.type, table.fbgemmWidth > 0};
 }
 
 }  // namespace recfuse::rows

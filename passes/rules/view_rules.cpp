@@ -214,7 +214,10 @@ std::optional<Shape> shapeOfExpand(const Call& call) {
   if (!shape || shape->rank != base.rank) return std::nullopt;
   for (size_t i = 0; i < base.sizes.size(); ++i) {
     LinearSum& size = shape->sizes[i];
-    if (call.facts.decide(atLeast(size, number(0))) != true)
+    // The size of another tensor is not -1.
+    Value* given = (*listElements(call.input(1)))[i];
+    const Node* maker = unpackedFrom(given) != nullptr ? unpackedFrom(given) : given->node();
+    if (!isOp(maker, "aten::size") && call.facts.decide(atLeast(size, number(0))) != true)
       size = asNumber(size) == -1 ? base.sizes[i] : call.unknownSize(i);
   }
   return call.ranked(shape->sizes);

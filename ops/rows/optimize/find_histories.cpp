@@ -14,6 +14,7 @@ namespace {
 
 // Shorter ones are fields.
 constexpr int64_t kShortestHistory = 8;
+constexpr int64_t kMostInterests = 16;
 
 // One axis, in all the values that have it.
 struct Trail {
@@ -154,12 +155,34 @@ class HistoryFinder {
       }
       if (trail.isWanted() && std::ranges::count(met, &trail) == 0) met.push_back(&trail);
     });
+    if (program_[id].is<op::Contract>()) keepSmallMatrices(id);
     // Matrices of one position each would be slow to multiply.
     const auto isLong = [](const Trail* trail) {
       return trail->gainsFromSkipping() || trail->isLookedUp;
     };
     if (!program_[id].is<op::Contract>() || std::ranges::count_if(met, isLong) < 2) return;
     for (Trail* trail : met) trail->obstacle = "it attends to another history";
+  }
+
+  // A few interests are better multiplied together than skipped.
+  void keepSmallMatrices(ValueId id) {
+    const Value& value = program_[id];
+    std::array<std::vector<int>, 2> own;
+    for (int at = 0; at < value.rank(); ++at) {
+      for (const size_t i : {0, 1}) {
+        if (!value.axes[at].isOne() && !value.axes[at].isBatch &&
+            program_[value.inputs[1 - i]].axes[at].isOne())
+          own.at(i).push_back(at);
+      }
+    }
+    for (const size_t i : {0, 1}) {
+      for (const int at : own.at(i)) {
+        Trail& trail = trailOf(id, at);
+        if (!own.at(1 - i).empty() && trail.size.isFixed() && trail.size.width <= kMostInterests &&
+            !trail.isPadded && !trail.isLookedUp)
+          trail.obstacle = "they are the few rows of a matrix";
+      }
+    }
   }
 
   // A step has the rows of one history at most, even if it sums over it.

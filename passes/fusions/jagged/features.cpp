@@ -6,6 +6,13 @@
 
 namespace recfuse {
 
+bool isMultiple(const LinearSum& bound, const LinearSum& batch, int64_t count, const Facts& facts) {
+  if (bound == batch * count) return true;
+  if (bound.terms.empty()) return false;
+  const LinearSum other{.terms = {{bound.terms[0].first, 1}}};
+  return bound == other * count && facts.decide(equal(other, batch)) == true;
+}
+
 bool FeatureTracer::isUnchanged(Value* tensor) {
   const Aliases& aliases = rewriter_.aliases;
   return std::ranges::all_of(aliases.writersOf(tensor), [&](Node* writer) {
@@ -121,7 +128,9 @@ std::optional<FeatureTracer::Joined> FeatureTracer::traceSlice(Node* slice) {
     LinearSum start = number(0);
     for (int64_t i = 0; i <= std::ssize(parts); ++i) {
       // Lengths are cut at multiples of the batch.
-      if (bound == start || (bound == countOf(parts[0].tensor) * i && areEven(parts))) return i;
+      if (bound == start ||
+          (isMultiple(bound, countOf(parts[0].tensor), i, rewriter_.facts) && areEven(parts)))
+        return i;
       if (i < std::ssize(parts)) start = start + countOf(parts[i].tensor);
     }
     return std::nullopt;

@@ -18,6 +18,9 @@ struct Feature {
   FeaturePart lengths;
 };
 
+// Whether `bound` is `count` times the batch, or times another size that is known to be the same.
+bool isMultiple(const LinearSum& bound, const LinearSum& batch, int64_t count, const Facts& facts);
+
 // Serves one match, which must fail as a whole if any of its questions does.
 class FeatureTracer {
  public:

@@ -10,6 +10,7 @@
 #include "ops/offsets/scan_plan.h"
 #include "passes/analysis/writes.h"
 #include "passes/fusions/fusions.h"
+#include "passes/fusions/jagged/features.h"
 
 namespace recfuse {
 namespace {
@@ -73,12 +74,7 @@ class JoinUndoer {
     if (known != starts().end()) return known - starts().begin();
     // Lengths are cut at multiples of the batch.
     for (size_t i = from; i < starts().size(); ++i) {
-      const auto count = static_cast<int64_t>(i);
-      const LinearSum batch = facts_.shape(pieces_[0]).numel;
-      // The batch may be the size of another piece, which is known to be the same.
-      const LinearSum other{.terms = {{start.terms.empty() ? 0 : start.terms[0].first, 1}}};
-      if (start == batch * count ||
-          (start == other * count && count > 0 && facts_.decide(equal(other, batch)) == true))
+      if (isMultiple(start, facts_.shape(pieces_[0]).numel, static_cast<int64_t>(i), facts_))
         return areEven() ? std::optional(i) : std::nullopt;
     }
     return std::nullopt;

@@ -114,22 +114,25 @@ void searchEach(const RowJob& job, const TableRows& table) {
   std::array<int64_t*, kTogether> results{};
   int64_t count = 0;
   const auto search = [&, size = table.count] {
+    const auto passes = [&](int64_t place, Key key) -> int64_t {
+      const auto entry = static_cast<Key>(entries[place]);
+      return -static_cast<int64_t>(!(PassesEqual ? entry > key : entry >= key));
+    };
     std::array<int64_t, kTogether> starts{};
-    std::array<int64_t, kTogether> ends{};
-    ends.fill(size);
-    for (int64_t left = size; left > 0; left /= 2) {
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t middle = (starts[i] + ends[i]) >> 1;
-        const auto entry = static_cast<Key>(entries[std::min(middle, size - 1)]);
-        const int64_t stops =
-            -static_cast<int64_t>(PassesEqual ? entry > keys[i] : entry >= keys[i]);
-        // Once the two have met, `ends` stays.
-        const int64_t next = std::min(middle + 1, ends[i]);
-        starts[i] = (starts[i] & stops) | (next & ~stops);
-        ends[i] = (middle & stops) | (ends[i] & ~stops);
+    std::array<int64_t, kTogether> lengths{};
+    lengths.fill(size);
+    for (int64_t shortest = size; shortest > 0; shortest = (shortest - 1) / 2) {
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kTogether; ++i) {
+        const int64_t half = lengths[i] >> 1;
+        const int64_t onward = passes(starts[i] + half, keys[i]);
+        starts[i] += (half + 1) & onward;
+        lengths[i] = (lengths[i] + onward) >> 1;
       }
     }
-    for (int64_t i = 0; i < count; ++i) *results[i] = ends[i];
+    // Each has at most one entry left.
+    for (int64_t i = 0; i < count; ++i)
+      *results[i] = starts[i] + (lengths[i] & passes(std::min(starts[i], size - 1), keys[i]));
     count = 0;
   };
   allElements<Key>(job, [&](int64_t row, int64_t group, Key key) {

@@ -78,6 +78,8 @@ class Facts final : public Inference {
   void learnWidth(const Value* tensor, int64_t width) { keep(widths_, tensor, width); }
   // Whether some fact rests on the tensor's shape or strides.
   bool wasMeasured(const Value* tensor) const { return measured_.contains(tensor->unique()); }
+  // After a pass has put a value of known shape in the place of another.
+  void forgetShapes();
   // From now on, nothing is known of the shape of these values, given by their unique().
   void ignoreShapes(std::unordered_set<size_t> values);
 
@@ -146,7 +148,6 @@ class Facts final : public Inference {
     --depth_;
     return keep(memo, value, std::move(result));
   }
-  void forgetShapes();
 
   std::optional<PartId> itemOf(Value* container, const IValue& indexOrKey, const TypePtr& type);
   std::optional<LinearSum> computeInteger(Value* value);

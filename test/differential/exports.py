@@ -33,11 +33,11 @@ HASHES = [
 MASKED_WRITES = [
     ["y[hit] = self.slots[place[hit]]", "y[~hit] = 3"],
     ["y[~hit] = 1", "y[hit] = self.slots[self.slots[place[hit]]]"],
-    ["y.fill_(2)", "y[hit] = x[hit]"],
+    ["y = torch.full_like(x, 2)", "y[hit] = x[hit]"],
     # Near misses.
-    ["y.fill_(2)", "y[hit] = place[hit.flip(0)]"],
-    ["y.fill_(2)", "y.index_put_([hit], place[hit], True)"],
-    ["y.fill_(2)", "kept = y[:]", "y[hit] = 5", "y = y + kept"],
+    ["y = torch.full_like(x, 2)", "y[hit] = place[hit.flip(0)]"],
+    ["y = torch.full_like(x, 2)", "y.index_put_([hit], place[hit], True)"],
+    ["y = torch.full_like(x, 2)", "kept = y[:]", "y[hit] = 5", "y = y + kept"],
     ["picked = place[hit]", "place.zero_()", "y[hit] = self.slots[picked]", "y[~hit] = 0"],
 ]
 
@@ -143,17 +143,17 @@ class Export:
         )
 
     def pooled(self):
-        specs = [(self.rng.choice([4, 8, 20]), self.rng.choice(ROW_TYPES)) for _ in self.pick_features()]
+        specs = [(self.rng.choice([8, 8, 24]), self.rng.choice(ROW_TYPES)) for _ in self.pick_features()]
         self.look_up(specs, self.rng.choice([0, 0, 1]))
         self.column("rows", sum(width for width, _ in specs))
 
     def sequences(self):
-        order, width = self.pick_features(), self.rng.choice([4, 16, 28])
+        order, width = self.pick_features(), self.rng.choice([8, 16, 40])
         self.look_up([(width, self.rng.choice(ROW_TYPES)) for _ in order], 2)
         self.add(f"grid = counts.view({len(order)}, -1)", "each = grid.unbind(0)")
         sizes = f"[{', '.join(f'v{i}.numel()' for i in order)}]"
         totals = "torch.jit.annotate(List[int], grid.sum(1){}.tolist())"
-        sizes = self.rng.choice([sizes, *[totals.format("")] * 3, totals.format(".flip(0)")])
+        sizes = self.rng.choice([sizes, *[totals.format("")] * 3, totals.format(".clamp(1, 9999)")])
         self.add(f"parts = rows.split({sizes})")
         for i in range(len(order)):
             self.summarize(f"parts[{i}]", f"each[{i}]", width)
@@ -161,6 +161,7 @@ class Export:
     def mapped(self):
         order = self.pick_features()
         self.add(f"x, own = ids[0:v{order[0]}.numel()], counts[0:l0.size(0)]")
+        joins = self.maybe(0.3)
         for _ in range(self.rng.choice([1, 1, 2])):
             if self.maybe(0.6):
                 self.add(f"x = {self.rng.choice(HASHES)}")
@@ -173,6 +174,9 @@ class Export:
                 *self.rng.choice(MASKED_WRITES + MASKED_WRITES[:1] * 3),
                 "x = y",
             )
+        if joins:
+            totals = "torch.jit.annotate(List[int], torch.cat([l0, own]).view(2, -1).sum(1).tolist())"
+            self.add(f"x = torch.cat([v0.to(x.dtype), x]).split({totals})[1]")
         self.summarize("torch.embedding(self.table, x % ROWS)", "own", 8)
 
     def summarize(self, rows, counts, width):

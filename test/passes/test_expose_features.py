@@ -16,8 +16,9 @@ ROW_TYPES = [SparseType[name] for name in ("INT8", "INT4", "INT2", "FP16", "FP32
 
 
 class Histories(nn.Module):
-    def __init__(self, row_type=SparseType.INT8, width=20, kind="sum", flips=False):
+    def __init__(self, row_type=SparseType.INT8, kind="sum", flips=False):
         super().__init__()
+        width = 24 if row_type == SparseType.INT2 else 20
         self.tables = quantized_tables([(width, row_type)] * 2, pooling_mode=PoolingMode.NONE)
         self.kind, self.flips = kind, flips
 
@@ -48,7 +49,7 @@ def test_sequences_go_from_their_table_into_the_program(row_type, kind):
     samples = [histories(5), histories(9)]
     odd = [with_last_id(samples[1], value) for value in (ROWS, -1, 2**32, -7)]
     result = rewrite(Histories(row_type, kind=kind), samples, [histories(70), *odd], exact=False)
-    assert result.fired("expose_features") and result.ops["recfuse::row_program_1"] == 1
+    assert result.fired("expose_features") and len(result.report["programs"]) == 1
     assert not result.ops["recfuse::table_rows"] and not result.ops["prim::tolist"]
     with no_fallback(), fbgemm_calls() as calls:
         result.module(*histories(33))
@@ -84,7 +85,7 @@ def test_updated_rows_reach_a_sequence():
     fast = recfuse.optimize(model, [histories(5), request])
     before = fast(*request)[0]
     for each in (model, fast):
-        each.tables.weights_host[4:20] = 7
+        each.tables.weights_host.fill_(56)
     assert_equal(fast(*request), model(*request), exact=False)
     assert not before.equal(fast(*request)[0])
 

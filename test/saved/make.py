@@ -39,7 +39,7 @@ PROGRAMS = {
   torch.ops.fbgemm.bounds_check_indices(torch.tensor([3]), r["ids"], offsets, 1, self.warning)
   layout = torch.tensor([3]).int(), torch.tensor([0]), torch.tensor([2]).to(torch.uint8), torch.tensor([0, 4]).int()
   lookup = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
-  return [lookup(self.rows, self.rows, *layout, 4, 0, 0, 4, 0, 0, r["ids"], offsets, 2, None)]""",
+  return [lookup(self.rows, self.rows, *layout, 4, 0, 0, 4, 0, 0, r["ids"], offsets, 2, None, 0).flip(0)]""",
     "row_program-ids": """slots = self.order[torch.bucketize(r["ids"] // 2, self.order[:1])]
   offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(r["lengths"])
   clicks = torch.ops.fbgemm.jagged_to_padded_dense(torch.embedding(self.table, slots), [offsets], [int(r["lengths"].max())])

@@ -242,6 +242,7 @@ bool exposePermuted(Node* permute, Rewriter& rewriter) {
   rewriter.replace(permute->output(1), ids);
   rewriter.remarks.applied(permute, "a permute became a cat of {} features", features.size());
   rewriter.retire(tracer.traced);
+  rewriter.facts.forgetShapes();
   rewriter.retire({permute, rows->node(), ids->node(), lengths->node()});
   return true;
 }

@@ -143,7 +143,9 @@ class Export:
         )
 
     def pooled(self):
-        specs = [(self.rng.choice([8, 8, 24]), self.rng.choice(ROW_TYPES)) for _ in self.pick_features()]
+        specs = [
+            (self.rng.choice([8, 8, 24]), self.rng.choice(ROW_TYPES)) for _ in self.pick_features()
+        ]
         self.look_up(specs, self.rng.choice([0, 0, 1]))
         self.column("rows", sum(width for width, _ in specs))
 
@@ -175,7 +177,9 @@ class Export:
                 "x = y",
             )
         if joins:
-            totals = "torch.jit.annotate(List[int], torch.cat([l0, own]).view(2, -1).sum(1).tolist())"
+            totals = (
+                "torch.jit.annotate(List[int], torch.cat([l0, own]).view(2, -1).sum(1).tolist())"
+            )
             self.add(f"x = torch.cat([v0.to(x.dtype), x]).split({totals})[1]")
         self.summarize("torch.embedding(self.table, x % ROWS)", "own", 8)
 

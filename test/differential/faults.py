@@ -52,6 +52,16 @@ FAULTS = [
     Fault(
         "passes/fusions/regroup/cache_keyed_regroup.cpp", "planner->input(3)", "planner->input(1)"
     ),
+    Fault(
+        "passes/fusions/jagged/features.cpp",
+        "std::min<int64_t>(rows, INT32_MAX)",
+        "std::min<int64_t>(rows + 1, INT32_MAX)",
+    ),
+    Fault(
+        "passes/fusions/lookup/drop_masks.cpp",
+        "places == mask_",
+        "!constantTensor(index->input(0))",
+    ),
     Fault("passes/fusions/jagged/fuse_ranges.cpp", "maxLength = clip->input(1);", ""),
     Fault(
         "passes/fusions/jagged/fuse_jagged_permute.cpp",
@@ -117,7 +127,9 @@ FAULTS = [
         "(part.dtypes & dtypeBit(tensor.scalar_type())) != 0",
         "true",
     ),
-    Fault("ops/request/request_probe.cpp", "return firstMissOfSizes(values);", "return std::nullopt;"),
+    Fault(
+        "ops/request/request_probe.cpp", "return firstMissOfSizes(values);", "return std::nullopt;"
+    ),
     Fault("passes/module/emit_guard.cpp", "    checkConditions();", ""),
     Fault("ops/rows/optimize/fuse_into_products.cpp", "readers[input] == 1", "readers[input] < 3"),
     Fault(

@@ -20,7 +20,14 @@ def test_random_programs_keep_their_answers():
     assert result.stdout.count("fired in") >= 20
     assert all(
         f"{each} " in result.stdout
-        for each in ("int8", "bfloat16", "torch.export", "torch.compile", "expose_features", "drop_masks")
+        for each in (
+            "int8",
+            "bfloat16",
+            "torch.export",
+            "torch.compile",
+            "expose_features",
+            "drop_masks",
+        )
     )
 
 

@@ -31,7 +31,9 @@ class Histories(nn.Module):
         parts, each = rows.split(totals), grid.unbind(0)
         query = torch.segment_reduce(parts[0], self.kind, lengths=each[0])
         ends = torch.ops.fbgemm.asynchronous_complete_cumsum(each[1])
-        past = torch.ops.fbgemm.jagged_to_padded_dense(parts[1], [ends], [int(each[1].max().item())], 0.5)
+        past = torch.ops.fbgemm.jagged_to_padded_dense(
+            parts[1], [ends], [int(each[1].max().item())], 0.5
+        )
         return past * query.unsqueeze(1), self.tables.bounds_check_warning.clone()
 
 
@@ -127,3 +129,24 @@ def test_tiled_features_are_looked_up_and_multiplied_once():
     result = rewrite(Tiled(), [tiled(4), tiled(9)], unlike, exact=False)
     assert "aten::tile" not in ops_run_by(result.module, *tiled(20))
     assert any("repeated columns" in each["message"] for each in result.report["remarks"])
+
+
+class Permuted(nn.Module):
+    def __init__(self, reshapes):
+        super().__init__()
+        self.register_buffer("order", torch.tensor([1, 0], dtype=torch.int32))
+        self.reshapes = reshapes
+
+    def forward(self, a_n: Tensor, a: Tensor, b_n: Tensor, b: Tensor):
+        lengths, ids = torch.cat([a_n, b_n]).view(2, -1), torch.cat([a, b])
+        grid, ids, _ = torch.ops.fbgemm.permute_2D_sparse_data(self.order, lengths, ids)
+        first, second = grid.view(-1), grid.view(-1)
+        if self.reshapes:
+            first.unsqueeze_(0)
+        return first + 1, second + 1, ids[0 : b.numel()] + 1
+
+
+@pytest.mark.parametrize("reshapes", [False, True])
+def test_permute_becomes_a_cat_unless_its_lengths_are_reshaped(reshapes):
+    result = rewrite(Permuted(reshapes), [histories(5), histories(3)], static=False)
+    assert result.fired("expose_features") != reshapes

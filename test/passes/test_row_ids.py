@@ -87,7 +87,8 @@ def test_changed_map_keeps_the_fast_path():
 
 
 def after_randn(self, x: Tensor):
-    return torch.einsum("bsh,bsk->bkh", x, torch.randn(x.size()[:-1] + [4]).softmax(2))
+    votes = torch.randn(x.size()[:-1] + [4])  # noqa: RUF005
+    return torch.einsum("bsh,bsk->bkh", x, votes.softmax(2))
 
 
 def after_tolist(self, x: Tensor):
@@ -143,3 +144,33 @@ def test_longest_history_runs_in_static_runtime():
     served, request = recfuse.Predictor(model, [jagged(9), jagged(20)]), jagged(30)
     assert served.engine == "Static Runtime"
     assert_equal(served(*request), model(*request), exact=False)
+
+
+class Doubling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trips = 0
+
+    def forward(self, x: Tensor):
+        self.trips = 0
+        while self.trips < x.size(0) // 3:
+            x = torch.cat([x, x], 1)
+            self.trips += 1
+        return torch.einsum("bsh,bsk->bkh", x, x.softmax(2))
+
+
+def test_loop_sees_what_it_stored():
+    result = rewrite(Doubling(), [(torch.randn(6, 2, 4),)], exact=False, static=False)
+    assert not result.ops["aten::einsum"]
+
+
+def routes(self, low: Tensor, votes: Tensor):
+    interests = torch.einsum("bsh,bsk->bkh", low, votes.softmax(2))
+    return torch.einsum("bkh,bsh->bsk", interests, low).tanh()
+
+
+def test_few_interests_stay_one_matrix():
+    samples = [(torch.randn(batch, 30, 32), torch.randn(batch, 30, 8)) for batch in (3, 5)]
+    unlike = [(torch.randn(2, 7, 32), torch.randn(2, 7, 40))]
+    (program,) = rewrite(routes, samples, unlike, exact=False).report["programs"]
+    assert program.count("matrices of depth") == 2 and "t0" not in program

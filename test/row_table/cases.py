@@ -105,10 +105,19 @@ matrix("bucketize", "torch.bucketize(x.log(), edges)")
 add("index", "slots[ids]")
 matrix("tensor", "torch.where(a, x, torch.tensor(3, dtype=x.exp().erf().dtype))")
 matrix("recfuse::table_rows", "torch.ops.recfuse.table_rows(fbgemms, id, W, 2)")
-history("recfuse::table_rows", "torch.segment_reduce(torch.ops.recfuse.table_rows(fbgemms, values, W, 2), 'max', lengths=lengths)")
-matrix("recfuse::table_rows", *(f"torch.ops.recfuse.table_rows(fbgemms, id, (W + 3) // 4 * 4, {kind})" for kind in (3, 4)))
+INT8_ROWS = "torch.ops.recfuse.table_rows(fbgemms, values, W, 2)"
+history("recfuse::table_rows", f"torch.segment_reduce({INT8_ROWS}, 'max', lengths=lengths)")
+matrix(
+    "recfuse::table_rows",
+    *(f"torch.ops.recfuse.table_rows(fbgemms, id, (W + 3) // 4 * 4, {kind})" for kind in (3, 4)),
+)
 add("log2", "p.log2()")
-matrix("log2", "(i * 2048).log2() <= 13")
+matrix(
+    "log2",
+    "(i * 2048).log2() <= 13",
+    "(i + 4194304).log2().long() - 22",
+    "(i + 2097152).log2().ceil()",
+)
 add("linalg_norm", "torch.linalg.norm(x, None, [-1], True)")
 add("pad", "torch.nn.functional.pad(x, [2, -1], value=0.5)", empty=False)
 matrix("constant_pad_nd", "torch.constant_pad_nd(i, [-3, 1], 7)", empty=False)

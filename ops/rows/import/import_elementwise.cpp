@@ -219,12 +219,14 @@ View selu(const Call& call, const View& x) {
   return scaledElu(call, x, 1.6732632423543772, 1.0507009873554805, 1);
 }
 
-// Models compare it with whole numbers, so it is exact for powers of 2, as torch's is.
+// Models make buckets of it, so near a power of 2 it must round as torch's does.
 View log2(const Call& call, const View& x) {
   constexpr double kDropsFraction = 3 << 22;
-  const View nearly = call.map(Mul, call.map(Log, x), std::numbers::log2e);
-  const View whole = call.map(Sub, call.map(Add, nearly, kDropsFraction), kDropsFraction);
-  return call.map(Where, call.map(Equal, call.map(Pow, 2.0, whole), x), whole, nearly);
+  const View nearly = call.map(MulAdd, call.map(Log, x), std::numbers::log2e, kDropsFraction);
+  const View whole =
+      call.map(Min, call.map(Max, call.map(Sub, nearly, kDropsFraction), -126.0), 126.0);
+  const View rest = call.map(Log, call.map(Div, x, call.map(Pow, 2.0, whole)));
+  return call.map(MulAdd, rest, std::numbers::log2e, whole);
 }
 
 View relu6(const Call& call, const View& x) { return call.map(Min, 6.0, call.map(Max, 0.0, x)); }

@@ -175,14 +175,23 @@ class HistoryFinder {
           own.at(i).push_back(at);
       }
     }
-    for (const size_t i : {0, 1}) {
-      for (const int at : own.at(i)) {
+    if (own[0].empty() || own[1].empty()) return;
+    bool hasFew = false;
+    for (const std::vector<int>& axes : own) {
+      for (const int at : axes) {
         Trail& trail = trailOf(id, at);
-        if (!own.at(1 - i).empty() && trail.size.isFixed() && trail.size.width <= kMostInterests &&
-            !trail.isPadded && !trail.isLookedUp)
-          trail.obstacle = "they are the few rows of a matrix";
+        if (trail.size.sizeFor(program_.signature.example) > kMostInterests || trail.isPadded ||
+            trail.isLookedUp || !trail.isWanted())
+          continue;
+        trail.obstacle = "they are the few rows of a matrix";
+        hasFew = true;
       }
     }
+    // Nor should another of its axes take their place, if that skips nothing.
+    forEachUse(id, [&](ValueId input, int at, AxisUse /*use*/) {
+      Trail& trail = trailOf(input, at);
+      if (hasFew && !trail.gainsFromSkipping()) trail.obstacle = "it is an axis of a matrix";
+    });
   }
 
   // A step has the rows of one history at most, even if it sums over it.

@@ -215,7 +215,8 @@ bool exposePermuted(Node* permute, Rewriter& rewriter) {
   const auto cuts = [](const jit::Use& use) {
     return isSplit(use.user) || isOp(use.user, "aten::slice");
   };
-  if (!std::ranges::all_of(permute->output(1)->uses(), cuts) || permute->output(2)->hasUses())
+  if (!std::ranges::all_of(permute->output(1)->uses(), cuts) || permute->output(2)->hasUses() ||
+      rewriter.aliases.isReshaped(permute->output(0)))
     return false;
   FeatureTracer tracer(rewriter, permute);
   const std::vector<Feature> features = tracer.permutedBy(permute);

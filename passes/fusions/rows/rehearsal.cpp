@@ -26,12 +26,17 @@ bool tryRunKeepingSeed(Node* node, jit::Stack& stack) {
 }
 
 // An op that we do not know is given only copies, and so no object.
-bool mayRehearse(Node* node, const jit::Stack& stack) {
-  const auto hasState = [](const IValue& input) { return input.isObject() || input.isGenerator(); };
+bool mayRehearse(Node* node) {
+  const auto hasState = [](const Value* input) {
+    return !isNone(input) && holdsType(input->type(), [](const TypePtr& type) {
+      return type->kind() == c10::TypeKind::ClassType || type->kind() == c10::TypeKind::AnyType ||
+             type->kind() == c10::TypeKind::GeneratorType;
+    });
+  };
   if (node->hasSideEffects() || node->maybeSchema() == nullptr) return false;
   if (isTrusted(node) && !drawsRandom(node)) return true;
   return !node->kind().is_prim() && !node->outputs().empty() &&
-         std::ranges::none_of(stack, hasState);
+         std::ranges::none_of(node->inputs(), hasState);
 }
 
 // It changes only copies, and leaves out what might do more than compute.
@@ -111,7 +116,7 @@ class SampleRun {
     Block* body = node->blocks()[0];
     const int64_t trips = stack[0].toInt();
     for (int64_t trip = 0; trip < trips && stack[1].toBool(); ++trip) {
-      if (++trips_ > kMostTrips) return skip(node);
+      if (++trips_ > kMostTrips || isDoubtful_) return skip(node);
       bind(body->inputs()[0], trip);
       for (size_t i = 2; i < stack.size(); ++i) bind(body->inputs()[i - 1], stack[i]);
       ++loops_;
@@ -129,7 +134,7 @@ class SampleRun {
   }
 
   // The nodes that only the interpreter knows.
-  bool rearrange(Node* node, jit::Stack& stack) const {
+  bool rearrange(Node* node, jit::Stack& stack) {
     const c10::Symbol kind = node->kind();
     if (kind == c10::prim::ListConstruct) {
       c10::impl::GenericList list(node->output()->type()->containedType(0));
@@ -144,11 +149,19 @@ class SampleRun {
       stack = {c10::ivalue::Tuple::create(stack)};
     } else if (kind == c10::prim::ListUnpack || kind == c10::prim::TupleUnpack) {
       stack = itemsIn(stack[0]);
+    } else if (kind == c10::prim::SetAttr) {
+      stores_[{stack[0].toObject(), node->s(c10::attr::name)}] = stack[1];
+      stack.clear();
     } else if (kind == c10::prim::GetAttr) {
+      if (const auto stored = stores_.find({stack[0].toObject(), node->s(c10::attr::name)});
+          stored != stores_.end()) {
+        stack = {stored->second};
+        return true;
+      }
       const c10::ivalue::Object& object = stack[0].toObjectRef();
       const auto slot = object.type()->findAttributeSlot(node->s(c10::attr::name));
       if (!slot) return false;
-      // An object is safe, since no store in one is run.
+      // An object is safe, since no store in one reaches it.
       const IValue field = object.getSlot(*slot);
       stack = {field.isObject() || !rewriter_.aliases.writesShared(node->output()->type())
                    ? field
@@ -169,10 +182,9 @@ class SampleRun {
       values_.erase(output);
       hiders[output->unique()] = hider;
     }
-    isDoubtful_ |= !node->blocks().empty();
+    isDoubtful_ |= !node->blocks().empty() || node->kind() == c10::prim::SetAttr;
     for (size_t i = 0; i < node->inputs().size(); ++i)
-      isDoubtful_ |= node->kind() != c10::prim::SetAttr && holdsTensor(node->input(i)->type()) &&
-                     writesTo(node, i);
+      isDoubtful_ |= holdsTensor(node->input(i)->type()) && writesTo(node, i);
     return true;
   }
 
@@ -191,7 +203,7 @@ class SampleRun {
       if (!tryRun(node, stack)) return false;
     } else if (hasTrait(node, kStructural)) {
       if (!rearrange(node, stack)) return skip(node);
-    } else if (!mayRehearse(node, stack)) {
+    } else if (!mayRehearse(node)) {
       return skip(node);
     } else if (isTrusted(node) && !drawsRandom(node) ? !tryRun(node, stack)
                                                      : !tryRunKeepingSeed(node, stack)) {
@@ -205,6 +217,8 @@ class SampleRun {
   Rewriter& rewriter_;
   std::unordered_map<const Value*, IValue> values_;
   std::unordered_map<const Value*, size_t> reads_;
+  // What the fields of objects would hold now.
+  std::map<std::pair<c10::intrusive_ptr<c10::ivalue::Object>, std::string>, IValue> stores_;
   bool isDoubtful_ = false;
   // How many it is in, and the trips of all so far.
   int loops_ = 0;

@@ -14,6 +14,13 @@ Layout withOnes(Layout layout, c10::ArrayRef<int> dimensions) {
   return layout;
 }
 
+// About how many elements a product must turn around, if its columns are those of `right`.
+int64_t turnedFor(const Layout& left, const Layout& right, int dimension) {
+  const Order own = without(right.inOrder(), left.inOrder());
+  return (left[dimension].hasStride(1) ? 0 : left.count()) +
+         (!own.empty() && right[own.back()].hasStride(1) ? 0 : right.count());
+}
+
 }  // namespace
 
 Layout Draft::number(float value, const Layout& like) {
@@ -158,6 +165,8 @@ Layout Draft::contract(Layout left, Layout right, int dimension) {
   const auto isEmpty = [](const Layout::Dimension& each) { return each.size == 0; };
   if (std::ranges::none_of(all.dimensions, isEmpty) && left[dimension].size > 1 &&
       right[dimension].size > 1) {
+    if (2 * turnedFor(right, left, dimension) < turnedFor(left, right, dimension))
+      std::swap(left, right);
     if (auto product = multiplyWithinRows(left, right, dimension)) return *product;
     if (auto product = multiplyWithinRows(right, left, dimension)) return *product;
   }

@@ -223,6 +223,12 @@ std::optional<Shape> shapeOfExpand(const Call& call) {
   return call.ranked(shape->sizes);
 }
 
+bool tilesVector(const Call& call) {
+  const auto counts = listElements(call.input(1));
+  return counts && counts->size() == 1 && call.shape(0).knownRank() == 1 &&
+         call.areSizes(call.input(1));
+}
+
 // tile and repeat put ones in front of the shorter of the sizes and the counts.
 std::optional<Shape> shapeOfTile(const Call& call) {
   const Shape base = call.shape(0);
@@ -358,7 +364,7 @@ const RuleRows kViewRules{
     {{"aten::chunk"}, {.shape = shapeOfPiece, .dtype = dtypeOfFirst, .length = lengthOfSplit}},
     {{"aten::expand"}, {.shape = shapeOfExpand, .dtype = dtypeOfFirst}},
     {{"aten::repeat", "aten::tile"},
-     {.shape = shapeOfTile, .dtype = dtypeOfFirst, .contiguous = always}},
+     {.shape = shapeOfTile, .dtype = dtypeOfFirst, .contiguous = always, .safe = tilesVector}},
     {{"aten::concat", "aten::concatenate"},
      {.traits = kAnyFirstInput,
       .shape = shapeOfCat,

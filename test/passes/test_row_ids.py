@@ -173,4 +173,4 @@ def test_few_interests_stay_one_matrix():
     samples = [(torch.randn(batch, 30, 32), torch.randn(batch, 30, 8)) for batch in (3, 5)]
     unlike = [(torch.randn(2, 7, 32), torch.randn(2, 7, 40))]
     (program,) = rewrite(routes, samples, unlike, exact=False).report["programs"]
-    assert program.count("matrices of depth") == 2 and "t0" not in program
+    assert program.count("matrices of depth") == 2 and "over runs" not in program

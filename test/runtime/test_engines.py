@@ -61,6 +61,7 @@ CHOICES = {
 OTHER_SHAPES = {
     "aten::addmm": {"self": ["x[:, :1]", "y.sum(1)"]},
     "aten::bmm": {"self": ["x.unsqueeze(1)"], "mat2": ["y.unsqueeze(2)"]},
+    "aten::item": {"self": ["x[0, 1]", "x[:1, :1]", "x.sum()"]},
     "aten::index.Tensor_hacked_twin": {"indices": ["[y > 0]"]},
 }
 CALLS_PER_KERNEL = 4

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,8 @@ def assert_equal(actual, expected, exact=True, **tolerance):
             assert_equal(each, wanted, exact, **tolerance)
     elif hasattr(expected, "__dict__"):
         assert_equal(vars(actual), vars(expected), exact, **tolerance)
+    elif isinstance(expected, float) and math.isnan(expected):
+        assert math.isnan(actual)
     else:
         assert actual == expected
 

@@ -89,7 +89,7 @@ class DeployCommand final : public Command {
 
   // What needs quotes is left out, since `env $(...)` would split it.
   static std::string withInherited(const Json& result, const char* name) {
-    const std::string ours = asShellWord(result[name]);
+    std::string ours = asShellWord(result[name]);
     const char* inherited = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
     if (inherited == nullptr || *inherited == 0 || asShellWord(inherited) != inherited) return ours;
     return ours + (ours.empty() ? "" : ":") + inherited;

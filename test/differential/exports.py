@@ -4,10 +4,9 @@ import random
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
-from torch import nn
 
 from support.quantized import quantized_tables
-from support.rewriting import without_methods
+from support.rewriting import from_source
 
 ROWS, LONGEST = 12, 6
 SCAN = "torch.ops.fbgemm.asynchronous_complete_cumsum"
@@ -74,12 +73,7 @@ class Export:
         return f"def forward(self, r: Dict[str, Tensor]) -> List[Tensor]:\n{body}"
 
     def compile(self):
-        model = nn.Module()
-        for name, weight in self.weights.items():
-            model.register_buffer(name, weight.clone())
-        model = without_methods(model.eval())
-        model.define(self.source)
-        return model
+        return from_source(self.source, self.weights)
 
     def add(self, *lines):
         self.lines.extend(lines)

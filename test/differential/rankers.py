@@ -5,10 +5,9 @@ import textwrap
 from typing import Dict, List  # noqa: F401, UP035 - the programs' annotations
 
 import torch
-from torch import nn
 
 from differential.ranker_requests import ROWS, Sizes
-from support.rewriting import without_methods
+from support.rewriting import from_source
 
 WIDTHS = (1, 2, 3, 7, 8, 16, 17, 33, 70)
 FBGEMM = "torch.ops.fbgemm"
@@ -51,12 +50,7 @@ class Ranker:
         return f"def forward(self, r: Dict[str, Tensor], n: int) -> List[Tensor]:\n{body}\n"
 
     def compile(self):
-        host = nn.Module()
-        for name, weight in self.weights.items():
-            host.register_buffer(name, weight.clone())
-        module = without_methods(host.eval())
-        module.define(self.source)
-        return module
+        return from_source(self.source, self.weights)
 
     def pick(self, *choices):
         return self.rng.choice(choices)

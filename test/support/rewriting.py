@@ -23,6 +23,16 @@ def without_methods(module):
     return torch.jit._recursive.create_script_module(module, lambda _: [], share_types=False)
 
 
+def from_source(source, weights):
+    """A scripted module with those methods, and a copy of each weight as a buffer."""
+    host = torch.nn.Module()
+    for name, weight in weights.items():
+        host.register_buffer(name, weight.clone())
+    module = without_methods(host.eval())
+    module.define(source)
+    return module
+
+
 @dataclass
 class Rewritten:
     module: torch.jit.ScriptModule

@@ -327,6 +327,7 @@ Obstacle StageRunner::run(const Step& step) {
             const Table table{own.source, numberOf(binding_.tensors[own.source]->scalar_type())};
             check(mapIds(job, rowsOf(binding_, table), own.kind), kBadId);
           },
+          [&](const step::Softmax& own) { softmaxGroups(job, own.isSafe, false); },
           [&](const step::LayerNorm& own) { normalizeGroups(job, own.epsilon); },
           [&](const step::Guard& own) { obstacle = guard(step, job, own.limit); },
           [&](const step::Check&) { check(hasNoZero(job), kBadPosition); },

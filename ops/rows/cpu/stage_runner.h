@@ -84,8 +84,8 @@ class StageRunner {
   // In the whole request, with each group as a row.
   int64_t allRows(const Step& step) const;
   Window windowOf(const Axis& axis, int64_t row) const;
-  void clearOutside(const Step& step, const Track& result, const Axis& axis,
-                    const Window& window) const;
+  void fillOutside(const Step& step, const Track& result, const Axis& axis, const Window& window,
+                   float filler = 0) const;
   Obstacle walk(const step::Take& own, const Step& step);
   Obstacle walk(const step::Scatter& own, const Step& step);
   Obstacle walk(const step::Attend& own, const Step& step);

@@ -53,21 +53,21 @@ Window StageRunner::windowOf(const Axis& axis, int64_t row) const {
                                : Window{0, binding_.sizeOf(axis)};
 }
 
-// Nothing reads these for their own sake, but the proofs take them for small.
-void StageRunner::clearOutside(const Step& step, const Track& result, const Axis& axis,
-                               const Window& window) const {
-  const auto clear = [&](int64_t start, int64_t end) {
+// Even if nothing reads these for their own sake, the proofs take them for small.
+void StageRunner::fillOutside(const Step& step, const Track& result, const Axis& axis,
+                              const Window& window, float filler) const {
+  const auto fill = [&](int64_t start, int64_t end) {
     for (int64_t position = start; position < end; ++position) {
       for (int64_t group = 0; group < step.groups; ++group)
-        std::fill_n(result.at(position, group), step.width, 0.0F);
+        std::fill_n(result.at(position, group), step.width, filler);
     }
   };
   const int64_t length = binding_.sizeOf(axis);
   // Positions outside these share a row with the first or the last.
   const int64_t first = -result.shift;
   const int64_t end = axis.history != kNone ? std::min(first + result.last + 1, length) : length;
-  clear(first, window.size() > 0 ? window.start : end);
-  if (window.size() > 0) clear(window.end, end);
+  fill(first, window.size() > 0 ? window.start : end);
+  if (window.size() > 0) fill(window.end, end);
 }
 
 Obstacle StageRunner::walk(const step::Take& own, const Step& step) {
@@ -113,7 +113,8 @@ Obstacle StageRunner::walk(const step::Attend& own, const Step& step) {
                            windowOf(own.queries, row),
                            windowOf(own.keys, row),
                            !needsAll(row)};
-    clearOutside(step, job.tracks.back(), own.queries, job.queries);
+    fillOutside(step, job.tracks.back(), own.queries, job.queries,
+                binding_.sizeOf(own.keys) > 0 ? own.op.ifOutside : 0);
     const bool lacksFirst =
         own.op.needsFirst && job.queries.size() < binding_.sizeOf(own.queries) &&
         (job.queries.size() == 0 || (own.op.hidesLater && job.queries.start > 0));
@@ -139,7 +140,7 @@ Obstacle StageRunner::walk(const step::Recur& own, const Step& step) {
              : own.reversed     ? Window{window.start, end}
                                 : Window{0, std::min(window.end, end)};
     };
-    clearOutside(step, tracks.back(), own.length, step.groups == 1 ? needed(0) : Window{});
+    fillOutside(step, tracks.back(), own.length, step.groups == 1 ? needed(0) : Window{});
     for (int64_t group = 0; group < step.groups; ++group) {
       const Window positions = needed(group);
       if (!window.holds(positions)) {

@@ -77,9 +77,10 @@ std::string describe(const Program& program, const Value& value) {
           [&](const op::Check&) { return "check " + inputs; },
           [&](const op::Attend& own) {
             return fmt::format(
-                "attend {}{}{}{}", idsOf(std::span(value.inputs).first(op::Attend::FirstOperand)),
+                "attend {}{}{}{}{}", idsOf(std::span(value.inputs).first(op::Attend::FirstOperand)),
                 own.hidesLater ? ", without later keys" : "",
-                own.hidesOutside ? ", within the window" : "", describe(own.weights, value));
+                own.hidesOutside ? ", within the window" : "",
+                std::isnan(own.ifOutside) ? ", NaN outside it" : "", describe(own.weights, value));
           },
           [&](const op::Recur& own) {
             return fmt::format("{} {}, {}{}", own.isLstm ? "lstm" : "gru", inputs,

@@ -218,6 +218,14 @@ std::vector<AxisUse> usesOf(const Program& program, const Value& value, size_t i
   return uses;
 }
 
+int axisBehind(const Program& program, const Value& value, size_t input, int axis) {
+  const std::vector<AxisUse> uses = usesOf(program, value, input);
+  const auto found = std::ranges::find(uses, axis, &AxisUse::result);
+  return found != uses.end() && found->kind == AxisUse::Kind::Each
+             ? static_cast<int>(found - uses.begin())
+             : kNone;
+}
+
 c10::ScalarType dtypeOf(Number type) {
   switch (type) {
     case Number::F32: return c10::kFloat;

@@ -150,6 +150,8 @@ struct Attend {
   float ceiling = -INFINITY;
   // The proofs rest on the result of one query, which if later keys are hidden, is the first.
   bool needsFirst = false;
+  // What the queries outside the window get. Unless that is proven, nothing reads them.
+  float ifOutside = 0;
 };
 // The last two axes are positions and columns. The result has the state after each position, which
 // for an LSTM is its output and then its cell. Positions past a length are zeros.
@@ -232,11 +234,11 @@ struct Value {
   }
   int rank() const { return static_cast<int>(axes.size()); }
   bool readsTable() const { return is<op::Lookup, op::Pad, op::Pool>(); }
-  // Such as for a bad id, whether or not its rows are needed.
+  // Such as for a bad id, whether or not its rows are needed. The signature checks those of a pad.
   bool mayRaise() const {
     if (const auto* map = as<op::MapIds>()) return map->kind == IdMap::At;
     const auto* lookup = as<op::Lookup>();
-    return lookup != nullptr ? !lookup->isInRange : is<op::Pad, op::Pool, op::Check>();
+    return lookup != nullptr ? !lookup->isInRange : is<op::Pool, op::Check>();
   }
   bool hasBatch() const { return std::ranges::any_of(axes, &Axis::isBatch); }
   // Those of a product, without its mask.
@@ -332,6 +334,8 @@ struct AxisUse {
   bool needsRow = false;
 };
 std::vector<AxisUse> usesOf(const Program& program, const Value& value, size_t input);
+// The axis of an input that becomes that of the result, one position at a time. Else kNone.
+int axisBehind(const Program& program, const Value& value, size_t input, int axis);
 
 // Adjacent axes of a reshape's input, and those of its result that have the same elements. Neither
 // starts or ends with an axis of width 1.

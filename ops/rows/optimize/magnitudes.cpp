@@ -14,6 +14,9 @@ constexpr int64_t kMostReliedElements = int64_t{1} << 22;
 constexpr int64_t kMostReliedTableElements = 4096;
 // Squares of up to this do not overflow when they are summed.
 constexpr double kMostNormalized = 1e14;
+// Among the axes of an attention, from the end.
+constexpr int kKeys = 2;
+constexpr int kQueries = 3;
 
 Interval ofFloats(Operation operation, std::initializer_list<Interval> operands) {
   return mapIntervals(operation, operands, Number::F32);
@@ -127,11 +130,7 @@ std::vector<Interval> Magnitudes::ofNodes(
         return sumOf(
             productOf(of(value.inputs[op::Attend::Queries]), of(value.inputs[op::Attend::Keys])),
             mostOf(program_[value.inputs[op::Attend::Keys]].axes.back()));
-      case Kind::Operand: {
-        const ValueId operand = value.inputs[node.operand];
-        const Axes& axes = program_[operand].axes;
-        return node.isPair || axes[axes.size() - 2].isOne() ? of(operand) : input(operand);
-      }
+      case Kind::Operand: return input(value.inputs[node.operand]);
       case Kind::Map: return mapIntervals(node.operation, in, node.type);
       case Kind::Cast: return castInterval(in[0], nodes[node.inputs[0]].type, node.type);
       case Kind::Lookup: {
@@ -152,6 +151,28 @@ std::vector<Interval> Magnitudes::ofNodes(
   return all;
 }
 
+Magnitudes::Lookup Magnitudes::along(int fromEnd, const Lookup& input) {
+  return [this, fromEnd, input](ValueId id) {
+    return program_[id].axes[program_[id].rank() - fromEnd].isOne() ? of(id) : input(id);
+  };
+}
+
+std::optional<float> Magnitudes::ofBlindQueries(ValueId attention, const Lookup& input) {
+  const Value& value = program_[attention];
+  bool sharesAreNan = false;
+  const auto shares = [&](const Interval& scores, bool isSafe) {
+    const bool seesNothing = scores.most == -INFINITY;
+    sharesAreNan = seesNothing && !isSafe;
+    return seesNothing && isSafe && !scores.mayBeNan
+               ? Interval::at(0)
+               : sharesOf(scores, !isSafe && scores.least == -INFINITY);
+  };
+  const bool isZero = ofNodes(attention, Keys::Any, along(kQueries, input), shares).back().isZero();
+  if (sharesAreNan && value.as<op::Attend>()->weights.back().isSoftmax()) return NAN;
+  return isZero && of(value.inputs[op::Attend::Values]).isFinite() ? std::optional(0.0F)
+                                                                   : std::nullopt;
+}
+
 std::optional<float> Magnitudes::hides(ValueId attention, Keys keys, const Lookup& input) {
   if (!of(program_[attention].inputs[op::Attend::Values]).isFinite()) return std::nullopt;
   Interval scores = Interval::at(-INFINITY);
@@ -159,7 +180,7 @@ std::optional<float> Magnitudes::hides(ValueId attention, Keys keys, const Looku
     scores = own;
     return Interval::at(0);
   };
-  const bool isZero = ofNodes(attention, keys, input, shares).back().isZero();
+  const bool isZero = ofNodes(attention, keys, along(kKeys, input), shares).back().isZero();
   return isZero && !scores.mayBeNan && scores.most <= kHiddenScore
              ? std::optional(static_cast<float>(scores.most))
              : std::nullopt;

@@ -45,6 +45,8 @@ class Magnitudes {
   // Of some keys of an attention: their highest score, if they are proven to have a weight of 0.
   enum class Keys : uint8_t { Any, Later, Same };
   std::optional<float> hides(ValueId attention, Keys keys, const Lookup& input);
+  // Of some queries of an attention: the 0 or the NaN that they give, if they see no key.
+  std::optional<float> ofBlindQueries(ValueId attention, const Lookup& input);
 
   // What the results so far rest on: the values that must keep to the limit, and weights.
   std::set<ValueId> limited;
@@ -69,6 +71,8 @@ class Magnitudes {
   // Of each node. `shares` takes the scores of a softmax, and whether it is a safe one.
   std::vector<Interval> ofNodes(ValueId attention, Keys keys, const Lookup& input,
                                 const std::function<Interval(const Interval&, bool)>& shares);
+  // As `input` says for the operands that have that axis from the end, and else for all elements.
+  Lookup along(int fromEnd, const Lookup& input);
   double mostOf(const Axis& axis) const;
 
   const Program& program_;

@@ -76,6 +76,7 @@ OptimizedProgram optimize(Program program, const OptimizeSettings& settings) {
   take(program);
   take(simplifyViews(program));
   if (settings.computesOnce) take(simplifyViews(sinkRepeats(program)));
+  if (settings.skipsPadding && holds<op::Pad>(program)) take(resizePads(program));
   if (holds<op::Contract>(program)) take(fuseAttention(program, settings, reliedOn));
   if (holds<op::Best>(program)) take(fuseScoring(program, settings));
   if (settings.skipsPadding && holds<op::Take, op::Attend, op::Recur>(program))

@@ -38,10 +38,12 @@ struct OptimizedProgram {
 // Runs the passes below, and verifies the program after each.
 OptimizedProgram optimize(Program program, const OptimizeSettings& settings);
 
-// Takes slices of the pieces of a concat, and folds views of views and of literals.
+// Takes slices of the pieces of a concat, and folds views of views and of literals, and adding 0.
 Program simplifyViews(const Program& program);
 // What is computed from repeats is repeated afterwards instead.
 Program sinkRepeats(const Program& program);
+// A jagged tensor that is cut off or filled up later is padded to that length at once.
+Program resizePads(Program program);
 // Attention becomes one op, however it is spelled. Adds to `reliedOn` the weights that it looked
 // at.
 Program fuseAttention(const Program& program, const OptimizeSettings& settings,

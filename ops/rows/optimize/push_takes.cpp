@@ -98,22 +98,13 @@ class TakePusher {
  private:
   bool hasBatch(ValueId id) const { return program_[id].hasBatch(); }
 
-  // The axis of an input that becomes that of the result, one position at a time.
-  int axisBehind(ValueId id, size_t input, int axis) const {
-    const std::vector<AxisUse> uses = usesOf(program_, program_[id], input);
-    const auto found = std::ranges::find(uses, axis, &AxisUse::result);
-    return found != uses.end() && found->kind == AxisUse::Kind::Each
-               ? static_cast<int>(found - uses.begin())
-               : kNone;
-  }
-
   bool keepsAxis(ValueId id, int axis) const {
     const Value& value = program_[id];
     if (value.inputs.empty() || value.axes[axis].isOne() || value.readsTable() ||
         value.is<op::Check, op::Take, op::MapIds>())
       return false;
     for (size_t i = 0; i < value.inputs.size(); ++i) {
-      if (axisBehind(id, i, axis) == kNone) return false;
+      if (axisBehind(program_, program_[id], i, axis) == kNone) return false;
     }
     return true;
   }
@@ -134,7 +125,8 @@ class TakePusher {
       while (program_[own.positions].is<op::Reshape, op::Transpose>()) {
         const bool isOne =
             own.counted == kNone || program_[own.positions].axes[own.counted].isOne();
-        const int behind = isOne ? kNone : axisBehind(own.positions, 0, own.counted);
+        const int behind =
+            isOne ? kNone : axisBehind(program_, program_[own.positions], 0, own.counted);
         if (!isOne && behind == kNone) break;
         own.positions = program_[own.positions].inputs[0];
         own.counted = behind;
@@ -142,7 +134,7 @@ class TakePusher {
       return own;
     }
     if (own.kind != Reading::Kind::Taken) return {Reading::Kind::All};
-    own.axis = axisBehind(id, input, own.axis);
+    own.axis = axisBehind(program_, program_[id], input, own.axis);
     return program_[value.inputs[input]].axes[own.axis].isOne() ? Reading{Reading::Kind::All} : own;
   }
 

@@ -19,6 +19,12 @@ ValueId simpleReshape(Program& to, ValueId input, const Axes& axes) {
 
 // It may read only the pieces that it needs, and so leave the others where they are.
 ValueId simpleSlice(Program& to, ValueId input, op::Slice slice, Axis length) {
+  if (const Value repeat = to[input];
+      repeat.is<op::Repeat>() && to[repeat.inputs[0]].axes[slice.axis].isOne()) {
+    Axes axes = repeat.axes;
+    axes[slice.axis] = length;
+    return to.repeat(repeat.inputs[0], axes);
+  }
   const Value whole = to[input].is<op::Concat>() ? to[input] : Value{};
   const auto* concat = whole.as<op::Concat>();
   const auto isFixed = [&](ValueId piece) { return to[piece].axes[slice.axis].isFixed(); };
@@ -44,6 +50,11 @@ bool movesOnlyOnes(const Program& program, const Value& value, const op::Transpo
   return std::ranges::is_sorted(order);
 }
 
+bool isIntegerZero(const Value& value) {
+  const auto* literal = value.as<op::Literal>();
+  return literal != nullptr && value.type == Number::I64 && !literal->values.any().item<bool>();
+}
+
 ValueId simplified(Program& to, Value value, ValueId /*id*/) {
   if (const auto* size = value.as<op::SizeOf>(); size != nullptr && size->size.isFixed())
     value.op = op::Literal{at::scalar_tensor(size->size.width, c10::kLong)};
@@ -61,6 +72,12 @@ ValueId simplified(Program& to, Value value, ValueId /*id*/) {
     const ValueId shown = to[input].is<op::Reshape>() ? to[input].inputs[0] : input;
     if (to[shown].is<op::Positions>() && !to[input].axes[take->axis].isOne())
       return value.inputs[1];
+  }
+  // Models spread positions over the batch in this way, which would hide where a mask changes.
+  if (const auto* map = value.as<op::Map>(); map != nullptr && map->operation == Operation::Add) {
+    for (const size_t i : {0, 1}) {
+      if (isIntegerZero(to[value.inputs[i]])) return to.repeat(value.inputs[1 - i], value.axes);
+    }
   }
   const auto* literal = to[input].as<op::Literal>();
   if (value.is<op::Cast>() && literal != nullptr && value.type == Number::F32)

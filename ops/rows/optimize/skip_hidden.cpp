@@ -32,6 +32,8 @@ struct Window {
   std::vector<Change> changes;
   // Attentions that hide what is outside, with their ceilings, and softmaxes with their limits.
   std::map<ValueId, float> hiding;
+  // Attentions whose queries see nothing there, with what they give.
+  std::map<ValueId, float> blind;
 };
 
 class WindowFinder {
@@ -152,10 +154,15 @@ class WindowFinder {
     need(dependence_.followsHistory[positions] ? Change{Changing} : Change{kind, positions});
   }
 
-  bool attends(ValueId id, bool isGated) {
+  bool attends(ValueId id, bool isGated, Outside& own) {
     const Value& value = program_[id];
-    if (!has(value.inputs[op::Attend::Keys])) return true;
     const auto outside = [&](ValueId each) { return outsideOf(each); };
+    if (const auto result =
+            isGated && has(id) ? magnitudes_->ofBlindQueries(id, outside) : std::nullopt) {
+      window_.blind[id] = *result;
+      own = {Interval::at(*result), true};
+    }
+    if (!has(value.inputs[op::Attend::Keys])) return true;
     if (const auto ceiling =
             isGated ? magnitudes_->hides(id, Magnitudes::Keys::Any, outside) : std::nullopt) {
       window_.hiding[id] = *ceiling;
@@ -183,7 +190,7 @@ class WindowFinder {
     };
     // What has no batch is computed for all positions.
     if (!value.hasBatch()) return true;
-    if (value.is<op::Attend>()) return attends(id, isGated);
+    if (value.is<op::Attend>()) return attends(id, isGated, own);
     if (const auto* recur = value.as<op::Recur>()) {
       recur->reversed ? needLate(Before, value.inputs[op::Recur::Lengths]) : need({Start});
     } else if (value.is<op::Take>()) {
@@ -277,6 +284,7 @@ void apply(const Proofs& proofs, const std::map<int, WindowFinder>& finders, Pro
   for (const auto& [index, window] : proofs.windows) {
     program.histories[index].changes = window.changes;
     program.histories[index].windowedBatch = finders.at(index).batch();
+    for (const auto& [id, result] : window.blind) attention(id, -INFINITY).ifOutside = result;
     for (const auto& [id, bound] : window.hiding) {
       if (program[id].is<op::Softmax>()) {
         program.values[id].limit = bound;

@@ -172,6 +172,48 @@ void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weig
   }
 }
 
+// By their bits. Unequal rows mostly differ in their first vector.
+RECFUSE_INLINE bool areEqual(const float* a, const float* b, int64_t count) {
+  using Words = Vector<uint64_t, 2>;
+  if (a == b) return true;
+  const Words first = (load<Words>(a) ^ load<Words>(b)) | (load<Words>(a + 4) ^ load<Words>(b + 4));
+  return (first[0] | first[1]) == 0 && __builtin_memcmp(a, b, count * 4) == 0;
+}
+
+// A row that equals the one before it gets a copy of its result. Such are padding that no history
+// covers, rows that a mask made zeros, and a user's features that come again for each item.
+void multiplyDistinct(RowBlock& block, const RowJob& job, const Weights& weights) {
+  constexpr int64_t kFewestWeights = 4096;
+  if (weights.depth * job.width < kFewestWeights || least(weights.depth, job.width) < 8 ||
+      block.inStride != 1)
+    return multiplyBlock(block, job, weights);
+  struct Copy {
+    const float* from;
+    float* to;
+  } copies[kBlockRows];
+  int64_t copied = 0;
+  for (int64_t row = 1; row < block.rows; ++row) {
+    const int64_t kept = row - copied;
+    bool repeats = areEqual(block.in[row], block.in[kept - 1], weights.depth);
+    for (int i = 0; repeats && i < block.addendCount; ++i)
+      repeats = areEqual(block.addends[i][row], block.addends[i][kept - 1], job.width);
+    if (repeats) {
+      copies[copied++] = {block.out[kept - 1], block.out[row]};
+    } else if (copied > 0) {
+      block.in[kept] = block.in[row];
+      block.out[kept] = block.out[row];
+      for (int i = 0; i < block.addendCount; ++i) block.addends[i][kept] = block.addends[i][row];
+    }
+  }
+  block.rows -= copied;
+  multiplyBlock(block, job, weights);
+  if (copied == 0) return;
+  const int64_t start = Panel::kShape.startOf(weights.firstPanel, job.width);
+  const int64_t end = least(Panel::kShape.startOf(weights.endPanel, job.width), job.width);
+  for (int64_t i = 0; i < copied; ++i)
+    __builtin_memcpy(copies[i].to + start, copies[i].from + start, (end - start) * 4);
+}
+
 }  // namespace
 
 PanelShape panelShape() { return Panel::kShape; }
@@ -185,7 +227,7 @@ void multiplyPacked(const RowJob& shared, const Weights& weights) {
   int64_t filled = 0;
   const auto multiplyFilled = [&] {
     block.rows = filled;
-    multiplyBlock(block, shared, weights);
+    multiplyDistinct(block, shared, weights);
     filled = 0;
   };
   const auto add = [&](int64_t row, int64_t group, int64_t count) __attribute__((always_inline)) {

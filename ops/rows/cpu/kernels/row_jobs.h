@@ -70,6 +70,9 @@ inline constexpr int64_t kRowsAhead = 32;
 
 // Each group becomes one with a mean of 0 and a variance of 1.
 RECFUSE_SIMD_FUNCTION(normalizeGroups, void(const RowJob& job, float epsilon));
+// Returns the least of the groups' maxima. If `isSafe`, a group of minus infinities gives zeros.
+// With `hasRoom`, it may write up to the end of a group's last vector.
+RECFUSE_SIMD_FUNCTION(softmaxGroups, float(const RowJob& job, bool isSafe, bool hasRoom));
 // The first row from `row` on with a NaN or an element that is larger, or else job.rows.
 RECFUSE_SIMD_FUNCTION(findRowOver, int64_t(const RowJob& job, float limit, int64_t row));
 

@@ -116,6 +116,45 @@ RECFUSE_INLINE float sumOfLanes(Floats values) {
   return acrossLanes(values, [](auto a, auto b) { return a + b; });
 }
 
+// Lane i of the result combines the lanes of each[i]. Each level combines neighbours, and halves
+// the number of vectors.
+template <int Count = kFloatLanes, class Combine>
+RECFUSE_INLINE Floats acrossEach(Floats* each, const Combine& combine) {
+  if constexpr (Count == 1) {
+    return each[0];
+  } else {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < Count / 2; ++i) {
+      const Floats a = each[2 * i];
+      const Floats b = each[2 * i + 1];
+#if RECFUSE_VECTOR_BYTES == 64
+      each[i] = combine(
+          __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30),
+          __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31));
+#elif RECFUSE_VECTOR_BYTES == 32
+      each[i] = combine(__builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14),
+                        __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15));
+#else
+      each[i] = combine(__builtin_shufflevector(a, b, 0, 2, 4, 6),
+                        __builtin_shufflevector(a, b, 1, 3, 5, 7));
+#endif
+    }
+    return acrossEach<Count / 2>(each, combine);
+  }
+}
+
+template <int Count = kFloatLanes>
+RECFUSE_INLINE Floats sumEach(Floats* sums) {
+  return acrossEach<Count>(sums, [](Floats a, Floats b) { return a + b; });
+}
+
+template <class Visit>
+RECFUSE_INLINE void forEachVector(int64_t width, const Visit& visit) {
+  int64_t at = 0;
+  for (; at + kLanes <= width; at += kLanes) visit(at, kLanes);
+  if (at < width) visit(at, width - at);
+}
+
 template <class T = float>
 RECFUSE_INLINE const T* rowOf(const Stream& stream, int64_t row) {
   return reinterpret_cast<const T*>(

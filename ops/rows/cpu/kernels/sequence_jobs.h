@@ -26,9 +26,9 @@ RECFUSE_SIMD_FUNCTION(multiplyMatrices, void(const MatrixJob& job));
 // One vector with each of `count` rows. If `streams`, later rows are fetched meanwhile.
 RECFUSE_SIMD_FUNCTION(dotWithRows, void(const float* vector, const FloatRows& rows, int64_t count,
                                         int64_t depth, float* out, bool streams));
-// Returns the least of the rows' maxima. If `isSafe`, a row of minus infinities gives zeros.
-RECFUSE_SIMD_FUNCTION(softmaxRows, float(const FloatRows& in, float* out, int64_t rows,
-                                         int64_t width, bool isSafe));
+// Column j of `in` becomes row j of `out`. It has zeros up to a multiple of four.
+RECFUSE_SIMD_FUNCTION(turnMatrix, void(const FloatRows& in, int64_t rows, int64_t columns,
+                                       float* out, int64_t outStride));
 
 // One position. `gates` and `recurrent` are the products with the input and with the state.
 struct CellJob {

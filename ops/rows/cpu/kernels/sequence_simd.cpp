@@ -7,40 +7,6 @@
 namespace recfuse::rows::RECFUSE_SIMD {
 namespace {
 
-// Lane i of the result is the sum of the lanes of sums[i]. Each level adds neighbours, and halves
-// the number of vectors.
-template <int Count = kFloatLanes>
-RECFUSE_INLINE Floats sumEach(Floats* sums) {
-  if constexpr (Count == 1) {
-    return sums[0];
-  } else {
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < Count / 2; ++i) {
-      const Floats a = sums[2 * i];
-      const Floats b = sums[2 * i + 1];
-#if RECFUSE_VECTOR_BYTES == 64
-      sums[i] =
-          __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30) +
-          __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
-#elif RECFUSE_VECTOR_BYTES == 32
-      sums[i] = __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14) +
-                __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15);
-#else
-      sums[i] =
-          __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
-#endif
-    }
-    return sumEach<Count / 2>(sums);
-  }
-}
-
-template <class Visit>
-RECFUSE_INLINE void forEachVector(int64_t width, const Visit& visit) {
-  int64_t at = 0;
-  for (; at + kLanes <= width; at += kLanes) visit(at, kLanes);
-  if (at < width) visit(at, width - at);
-}
-
 // With kLanes rows, four at a time, which is as many addresses as stay in registers.
 template <bool Streams>
 RECFUSE_INLINE Floats dotWithLanes(const float* vector, const float* row, int64_t stride,
@@ -95,37 +61,31 @@ void dotWithRows(const float* vector, const FloatRows& rows, int64_t count, int6
   }
 }
 
-float softmaxRows(const FloatRows& in, float* out, int64_t rows, int64_t width, bool isSafe) {
-  constexpr float kHidden = -__builtin_inff();
-  float least = __builtin_inff();
-  for (int64_t row = 0; row < rows; ++row, out += width) {
-    const auto scoresAt = [from = in.data + row * in.stride](int64_t at, int64_t count) {
-      const Floats scores = loadFirst(from + at, count);
-      return count == kLanes                             ? scores
-             : laneNumbers() < static_cast<float>(count) ? scores
-                                                         : all(kHidden);
-    };
-    // A NaN is lost here, and comes back with its exponential.
-    const auto higher = [](auto a, auto b) { return a > b ? a : b; };
-    Floats highest = all(kHidden);
-    forEachVector(
-        width, [&](int64_t at, int64_t count) { highest = higher(scoresAt(at, count), highest); });
-    const float most = acrossLanes(highest, higher);
-    least = most < least ? most : least;
-    const bool seesNothing = isSafe && most == kHidden;
-    Floats total{};
-    forEachVector(width, [&](int64_t at, int64_t count) {
-      const Floats powers = exponential(scoresAt(at, count) - (seesNothing ? 0 : most));
-      total += powers;
-      storeFirst(out + at, powers, count);
-    });
-    const float sum = sumOfLanes(total);
-    const float scale = seesNothing ? sum : 1 / sum;
-    forEachVector(width, [&](int64_t at, int64_t count) {
-      storeFirst(out + at, loadFirst(out + at, count) * scale, count);
-    });
+void turnMatrix(const FloatRows& in, int64_t rows, int64_t columns, float* out, int64_t outStride) {
+  using Four = Vector<float, 4>;
+  const int64_t stride = in.stride;
+  const int64_t wholeColumns = columns / 4 * 4;
+  for (int64_t row = 0; row < rows; row += 4) {
+    const float* from = in.data + row * stride;
+    const int64_t left = rows - row;
+    for (int64_t at = 0; at < wholeColumns; at += 4) {
+      const auto read = [&](int64_t i) {
+        return i < left ? load<Four>(from + i * stride + at) : Four{};
+      };
+      const auto low = [](Four a, Four b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); };
+      const auto high = [](Four a, Four b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); };
+      const Four evens[] = {low(read(0), read(2)), high(read(0), read(2))};
+      const Four odds[] = {low(read(1), read(3)), high(read(1), read(3))};
+      for (int64_t i = 0; i < 2; ++i) {
+        store(out + (at + 2 * i) * outStride + row, low(evens[i], odds[i]));
+        store(out + (at + 2 * i + 1) * outStride + row, high(evens[i], odds[i]));
+      }
+    }
+    for (int64_t at = wholeColumns; at < columns; ++at) {
+      for (int64_t i = 0; i < 4; ++i)
+        out[at * outStride + row + i] = i < left ? from[i * stride + at] : 0;
+    }
   }
-  return least;
 }
 
 void advanceGru(const CellJob& shared) {

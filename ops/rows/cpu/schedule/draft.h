@@ -55,7 +55,8 @@ class Draft {
   // `operands` are those of the IR's product, with its mask. `result` has the axes of the result.
   Layout multiply(step::Multiply action, std::vector<Layout> operands, const Layout& result);
 
-  Layout layerNorm(const Layout& layout, float epsilon);
+  // A step that takes each line along that dimension as one group.
+  Layout alongLines(Action action, const Layout& layout, int dimension);
   // Returns the layout, whose readers now wait for a step that reads all its elements.
   Layout inspected(Action action, Layout layout);
   Layout unpack(const Layout& best, Number type);

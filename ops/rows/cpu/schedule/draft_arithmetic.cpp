@@ -174,13 +174,14 @@ Layout Draft::contract(Layout left, Layout right, int dimension) {
                 {dimension});
 }
 
-Layout Draft::layerNorm(const Layout& layout, float epsilon) {
-  const int last = layout.rank() - 1;
-  const Layout rows = layout.isDense(last) ? layout : dense(layout, layout.inOrder());
-  const Order outer = without(rows.inMemory(), last);
-  DraftStep step{{step::LayerNorm{epsilon}, rows.domain(), rows.countOf(outer), rows[last].size}};
-  step.read(rows, outer);
-  return add(std::move(step), fresh(Number::F32, rows, joined(outer, last)));
+Layout Draft::alongLines(Action action, const Layout& layout, int dimension) {
+  const Layout lines = layout.isDense(dimension)
+                           ? layout
+                           : dense(layout, joined(without(layout.inOrder(), dimension), dimension));
+  const Order outer = without(lines.inMemory(), dimension);
+  DraftStep step{{std::move(action), lines.domain(), lines.countOf(outer), lines[dimension].size}};
+  step.read(lines, outer);
+  return add(std::move(step), fresh(Number::F32, lines, joined(outer, dimension)));
 }
 
 Layout Draft::inspected(Action action, Layout layout) {

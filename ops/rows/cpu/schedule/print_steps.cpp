@@ -36,6 +36,7 @@ std::string describe(const Schedule& schedule, const Action& action) {
             return fmt::format("{} s{}", own.kind == IdMap::At ? "entry of" : "search in",
                                own.source);
           },
+          [](const step::Softmax&) { return std::string("softmax"); },
           [](const step::LayerNorm&) { return std::string("layer_norm"); },
           [](const step::Guard& own) {
             return fmt::format("itself, expected within {:g}", own.limit);

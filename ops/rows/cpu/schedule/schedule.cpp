@@ -166,6 +166,13 @@ class StepSelector {
   Layout select(const op::MapIds& own) { return draft_.mapIds(own, input()); }
   Layout select(const op::Contract& own) { return draft_.contract(input(0), input(1), own.axis); }
   Layout select(const op::Softmax& own) {
+    // Longer ones are summed in halves, which rounds less.
+    constexpr int64_t kLongestLine = 2048;
+    const Layout::Dimension& line = input()[own.axis];
+    if (own.kind != op::Softmax::Kind::Log && line.size > 1 && line.size <= kLongestLine &&
+        line.hasStride(1))
+      return draft_.alongLines(step::Softmax{own.kind != op::Softmax::Kind::Plain}, input(),
+                               own.axis);
     Layout most = draft_.reduce(Max, input(), {own.axis});
     if (value_->limit > 0) most = draft_.inspected(step::Guard{value_->limit}, most);
     const Layout below = draft_.map(Sub, {input(), most});
@@ -181,7 +188,8 @@ class StepSelector {
   Layout select(const op::LayerNorm& own) {
     if (own.axes == std::vector{value_->rank() - 1} &&
         input().dimensions.back().size >= kShortGroup)
-      return draft_.layerNorm(input(), static_cast<float>(own.epsilon));
+      return draft_.alongLines(step::LayerNorm{static_cast<float>(own.epsilon)}, input(),
+                               own.axes[0]);
     const auto number = [&](double value) {
       return draft_.number(static_cast<float>(value), input());
     };

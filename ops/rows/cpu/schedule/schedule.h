@@ -98,6 +98,9 @@ struct MultiplyWithin {
   int64_t stride;  // between the rows of a right operand
 };
 
+struct Softmax {
+  bool isSafe;
+};
 struct LayerNorm {
   float epsilon;
 };
@@ -144,11 +147,11 @@ struct Best {
 
 }  // namespace step
 
-using Action =
-    std::variant<step::Map, step::Convert, step::Copy, step::ReduceGroups, step::ReduceAdjacent,
-                 step::ReduceRuns, step::Spread, step::Lookup, op::MapIds, op::Pad, op::Pool,
-                 step::Multiply, step::MultiplyWithin, step::LayerNorm, step::Guard, step::Check,
-                 step::Unpack, step::Take, step::Scatter, step::Attend, step::Recur, step::Best>;
+using Action = std::variant<step::Map, step::Convert, step::Copy, step::ReduceGroups,
+                            step::ReduceAdjacent, step::ReduceRuns, step::Spread, step::Lookup,
+                            op::MapIds, op::Pad, op::Pool, step::Multiply, step::MultiplyWithin,
+                            step::Softmax, step::LayerNorm, step::Guard, step::Check, step::Unpack,
+                            step::Take, step::Scatter, step::Attend, step::Recur, step::Best>;
 
 // For each of its rows, it writes `groups` of `width` elements side by side.
 struct Step {

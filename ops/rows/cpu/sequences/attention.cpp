@@ -21,7 +21,7 @@ class Attention {
         all_{0, job.binding.sizeOf(own_.keys)},
         blockQueries_(std::clamp(kBlockScores / (job.keys.size() + 1) / kTileQueries * kTileQueries,
                                  2 * kTileQueries, kMostQueries)),
-        runner_(nodes_, job.binding, blockQueries_ * job.keys.size(), scratch_) {
+        runner_(nodes_, job.binding, blockQueries_ * paddedColumns(job.keys.size()), scratch_) {
     for (const ExpressionNode& node : nodes_) {
       const auto differs = [&](int input) { return isPerHead_[input]; };
       const int32_t* offsets = node.operand != kNone ? job.tracks[node.operand].offsets : nullptr;
@@ -55,12 +55,10 @@ class Attention {
       // The product reads whole vectors, from any key on.
       keyStride_ = paddedColumns(count) + kPaddedColumns;
       turnedKeys_ = scratch_.take<float>(heads() * own_.depth * keyStride_);
-      const Track& keys = job_.tracks[Input::Keys];
-      for (int64_t row = 0; row < heads() * own_.depth; ++row) {
-        float* to = turnedKeys_ + row * keyStride_;
-        const FloatRows from = keys.rowsFrom(job_.keys.start, row / own_.depth);
-        for (int64_t i = 0; i < count; ++i) to[i] = from.data[i * from.stride + row % own_.depth];
-        std::fill(to + count, to + keyStride_, 0.0F);
+      std::fill_n(turnedKeys_, heads() * own_.depth * keyStride_, 0.0F);
+      for (int64_t head = 0; head < heads(); ++head) {
+        turnMatrix(job_.tracks[Input::Keys].rowsFrom(job_.keys.start, head), count, own_.depth,
+                   turnedKeys_ + head * own_.depth * keyStride_, keyStride_);
       }
     }
     if (width % kPaddedColumns == 0) return;
@@ -109,8 +107,12 @@ class Attention {
     const auto [alongQueries, alongKeys] = own_.strides[nodes_[node].operand];
     if (!nodes_[node].isPair) {
       const bool hasKeys = alongKeys != 0;
-      return runner_.load(node, track.at<char>(hasKeys ? keys.start : queries.start, head),
-                          alongQueries != 0 ? track.stride : 0, hasKeys ? track.stride : 0);
+      const Window& positions = hasKeys ? keys : queries;
+      // Within its window, a mask is mostly one number, and then so is all that is made of it.
+      const bool differs = (hasKeys || alongQueries != 0) && !track.isUniform(positions, head);
+      const int64_t stride = differs ? track.stride : 0;
+      return runner_.load(node, track.at<char>(positions.start, head),
+                          alongQueries != 0 ? stride : 0, hasKeys ? stride : 0);
     }
     const int64_t size = track.elementSize;
     runner_.load(

@@ -88,12 +88,18 @@ Obstacle BlockRunner::compute(int node) {
 
 float BlockRunner::softmax(int node) {
   Plane scores = planes_[nodes_[node].inputs[0]];
+  // It may then work in place, which needs the same strides.
+  const bool hasRoom = !scores.splat;
   if (scores.splat) {
     mapFloats(jobFor(node, {scores, scores}, Number::F32, true), Operation::Max);
     scores = planes_[node];
   }
-  return softmaxRows(scores.floats(), fill(node), rows_, columns_,
-                     nodes_[node].kind == ExpressionNode::Kind::SafeSoftmax);
+  RowJob job = jobFor(node, scores, Number::F32, true);
+  if (hasRoom) {
+    job.outStride = paddedColumns(columns_) * 4;
+    planes_[node].rowStride = rows_ > 1 ? job.outStride : 0;
+  }
+  return softmaxGroups(job, nodes_[node].kind == ExpressionNode::Kind::SafeSoftmax, hasRoom);
 }
 
 bool BlockRunner::isPositive(int node) const {

@@ -16,7 +16,7 @@ class BlockRunner {
     FloatRows floats() const { return {reinterpret_cast<const float*>(data), rowStride / 4}; }
   };
 
-  // A block has up to `capacity` elements.
+  // A block has up to `capacity` elements, and if it has a softmax, with its columns padded.
   BlockRunner(const Expression& nodes, const Binding& binding, int64_t capacity, Scratch& scratch);
 
   void startBlock(int64_t rows, int64_t columns) {

@@ -1,6 +1,7 @@
 // What the steps that walk along an axis are given.
 #pragma once
 
+#include <cstring>
 #include <memory>
 
 #include "ops/rows/cpu/kernels/sequence_jobs.h"
@@ -42,6 +43,19 @@ struct Track {
   }
   FloatRows rowsFrom(int64_t position, int64_t group) const {
     return {at(position, group), stride / 4};
+  }
+  // Whether those positions, which lie within the window, start with the same element.
+  bool isUniform(const Window& positions, int64_t group) const {
+    const char* start = at<char>(positions.start, group);
+    const auto repeats = [&](auto bytes) {
+      for (int64_t i = 1; stride != 0 && i < positions.size(); ++i) {
+        if (std::memcmp(start + i * stride, start, bytes) != 0) return false;
+      }
+      return true;
+    };
+    return elementSize == 4   ? repeats(std::integral_constant<size_t, 4>())
+           : elementSize == 8 ? repeats(std::integral_constant<size_t, 8>())
+                              : repeats(elementSize);
   }
 };
 

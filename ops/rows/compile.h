@@ -36,7 +36,8 @@ inline OptimizedProgram compile(const RowsPlan& plan, const std::vector<c10::IVa
            (plan.sources[source].kind == Source::Kind::PackedWeight || !isTensor(source));
   };
   OptimizedProgram optimized = optimize(
-      importPlan(plan, values), {plan.computesOnce, plan.skipsPadding, weight, isFixed, isTensor});
+      importPlan(plan, values),
+      {plan.computesOnce, plan.skipsPadding, weight, isFixed, isTensor, plan.approximates});
   setPrecisions(optimized.program, plan);
   for (const int source : packedBy(optimized.program))
     require(source == kNone || isFixed(source), "it needs all the scores of its items");

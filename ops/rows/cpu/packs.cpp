@@ -35,7 +35,7 @@ at::Tensor packMatrix(const at::Tensor& matrix) {
 // The mean stays apart from the shift, since a column may be far larger than its spread.
 at::Tensor makePack(const Pack& pack, const RowsPlan& plan, SourceValues values) {
   const auto floatsOf = [&](const WeightMatrix& own) {
-    return own.from(weightsIn(*values[own.source]));
+    return own.from([&](int source) { return weightsIn(*values[source]); });
   };
   if (const auto* matrix = std::get_if<WeightMatrix>(&pack)) return packMatrix(floatsOf(*matrix));
   if (const auto* rounded = std::get_if<RoundedMatrix>(&pack)) {
@@ -57,7 +57,7 @@ std::vector<int> sourcesOf(const Pack& pack) {
   if (const auto* own = std::get_if<Statistics>(&pack))
     return {own->weight, own->bias, own->mean, own->variance};
   const auto* rounded = std::get_if<RoundedMatrix>(&pack);
-  return {(rounded != nullptr ? rounded->matrix : std::get<WeightMatrix>(pack)).source};
+  return (rounded != nullptr ? rounded->matrix : std::get<WeightMatrix>(pack)).sources();
 }
 
 std::string keyOf(const Pack& pack, SourceValues values) {
@@ -71,8 +71,12 @@ std::string keyOf(const Pack& pack, SourceValues values) {
   const auto& matrix = rounded != nullptr ? rounded->matrix : std::get<WeightMatrix>(pack);
   if (values[matrix.source]->isObject())
     key.integer(reinterpret_cast<int64_t>(values[matrix.source]->internalToPointer()));
-  key.integer(matrix.source).flag(matrix.transposed).integer(matrix.stack).integer(matrix.layer);
-  key.integer(matrix.rows).integer(matrix.firstRow);
+  const auto add = [&](const WeightMatrix& own) {
+    key.integer(own.source).flag(own.transposed).integer(own.stack).integer(own.layer);
+    key.integer(own.rows).integer(own.firstRow).count(own.then.size());
+  };
+  add(matrix);
+  std::ranges::for_each(matrix.then, add);
   for (const WeightMatrix::Term& term : matrix.terms)
     key.integer(term.row).integer(term.from * 4 + term.sign);
   return key.str();

@@ -44,6 +44,9 @@ class Evaluator {
  private:
   const Tensor& source(int index) const { return *tensorIn(*sources_[index]).rows; }
   Tensor floats(int index) const { return weightsIn(*sources_[index]).to(c10::kFloat); }
+  Tensor floatsOf(const WeightMatrix& matrix) const {
+    return matrix.from([&](int index) { return floats(index); });
+  }
 
   Tensor make(const op::Input& own) const { return source(own.source).reshape(sizes_); }
   static Tensor make(const op::Literal& own) { return own.values; }
@@ -79,9 +82,7 @@ class Evaluator {
     return in_[0];
   }
   Tensor make(const op::Attend& own) const { return attendTensors(own, in_, lookUp_); }
-  Tensor make(const op::Recur& own) const {
-    return recurTensors(own, in_, own.matrix.from(floats(own.matrix.source)));
-  }
+  Tensor make(const op::Recur& own) const { return recurTensors(own, in_, floatsOf(own.matrix)); }
   Tensor make(const op::Best& own) const {
     return bestOfTensors(own, in_, own.items ? source(own.items->source) : Tensor(), sizes_.back(),
                          lookUp_);
@@ -110,7 +111,7 @@ class Evaluator {
   }
   Tensor make(const op::BatchNorm& own) const { return normalize(in_[0], own.statistics); }
   Tensor make(const op::Product& own) const {
-    Tensor result = in_[0].matmul(own.matrix.from(floats(own.matrix.source)));
+    Tensor result = in_[0].matmul(floatsOf(own.matrix));
     for (size_t i = 1; i < value_->operands().size(); ++i) result = result.add(in_[i]);
     if (own.normalization) result = normalize(result, *own.normalization);
     if (own.relu) result = result.relu();

@@ -233,7 +233,9 @@ std::string nameOf(const WeightMatrix& matrix) {
                        rows.empty() ? "" : ", ", rows);
   if (matrix.stack != kNone)
     rows = fmt::format("matrix {}{}{}", matrix.layer, rows.empty() ? "" : ", ", rows);
-  return fmt::format("s{}{}", matrix.source, rows.empty() ? "" : "[" + rows + "]");
+  std::string name = fmt::format("s{}{}", matrix.source, rows.empty() ? "" : "[" + rows + "]");
+  for (const WeightMatrix& next : matrix.then) name += " times " + nameOf(next);
+  return name;
 }
 
 std::string toText(const Program& program) {

@@ -43,8 +43,21 @@ at::Tensor WeightMatrix::given(const at::Tensor& all) const {
       .to(c10::kFloat);
 }
 
-at::Tensor WeightMatrix::from(const at::Tensor& weights) const {
-  at::Tensor all = given(weights);
+at::Tensor WeightMatrix::merged(const WeightsOf& weightsOf) const {
+  at::Tensor all = given(weightsOf(source));
+  for (const WeightMatrix& next : then)
+    all = all.to(c10::kDouble).mm(next.merged(weightsOf).to(c10::kDouble));
+  return all.to(c10::kFloat);
+}
+
+std::vector<int> WeightMatrix::sources() const {
+  std::vector all{source};
+  for (const WeightMatrix& next : then) all.push_back(next.source);
+  return all;
+}
+
+at::Tensor WeightMatrix::from(const WeightsOf& weightsOf) const {
+  at::Tensor all = merged(weightsOf);
   if (terms.empty()) return all;
   const auto field = [&](int64_t Term::* member) {
     return at::tensor(c10::fmap(terms, [&](const Term& term) { return term.*member; }));

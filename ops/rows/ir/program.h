@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <string>
 #include <variant>
 
@@ -33,9 +34,15 @@ struct WeightMatrix {
   int64_t rows = 0;
   int64_t firstRow = 0;
 
-  // In float32, with a row for each input, and without the terms.
+  // The matrices that these weights are multiplied by, before the terms are taken.
+  std::vector<WeightMatrix> then;
+
+  using WeightsOf = std::function<at::Tensor(int source)>;
+  // In float32, with a row for each input: its own weights, those times the others, and the terms.
   at::Tensor given(const at::Tensor& weights) const;
-  at::Tensor from(const at::Tensor& weights) const;
+  at::Tensor merged(const WeightsOf& weightsOf) const;
+  at::Tensor from(const WeightsOf& weightsOf) const;
+  std::vector<int> sources() const;
 };
 
 // The sources of a batch norm. It may lack the first two.

@@ -27,7 +27,7 @@ Interval ofFloats(Operation operation, std::initializer_list<Interval> operands)
 std::pair<double, double> WeightSizes::normsOf(ValueId product, const WeightMatrix& matrix) {
   const auto [known, added] = norms_.try_emplace(product);
   if (added) {
-    const at::Tensor all = matrix.from(*settings.weight(matrix.source));
+    const at::Tensor all = matrix.from(settings.weightsOf());
     known->second = {all.abs().sum(0).max().item<double>(),
                      all.square().sum(0).max().sqrt().item<double>()};
   }

@@ -15,7 +15,8 @@ bool holds(const Program& program) {
 std::set<int> packedBy(const Program& program) {
   std::set<int> sources;
   for (const Value& value : program.values) {
-    if (const auto* product = value.as<op::Product>()) sources.insert(product->matrix.source);
+    if (const auto* product = value.as<op::Product>())
+      std::ranges::copy(product->matrix.sources(), std::inserter(sources, sources.end()));
     if (const auto* recur = value.as<op::Recur>()) sources.insert(recur->matrix.source);
     if (const auto* norm = value.as<op::BatchNorm>()) {
       const Statistics& own = norm->statistics;
@@ -79,6 +80,8 @@ OptimizedProgram optimize(Program program, const OptimizeSettings& settings) {
   if (settings.skipsPadding && holds<op::Pad>(program)) take(resizePads(program));
   if (holds<op::Contract>(program)) take(fuseAttention(program, settings, reliedOn));
   if (holds<op::Best>(program)) take(fuseScoring(program, settings));
+  if (settings.computesOnce && !settings.approximates)
+    take(mergeProducts(program, settings, reliedOn));
   if (settings.skipsPadding && holds<op::Take, op::Attend, op::Recur>(program))
     take(simplifyViews(pruned(pushTakes(program, result.takenProducts))));
   if (settings.computesOnce) take(splitProducts(program, settings));

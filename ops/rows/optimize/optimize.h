@@ -18,6 +18,12 @@ struct OptimizeSettings {
   std::function<bool(int source)> isFixed;
   // If not, it is a layer that torch quantized, and `weight` gives a copy.
   std::function<bool(int source)> isTensor;
+  // Each layer then stays one, since it may get a precision of its own.
+  bool approximates = false;
+
+  WeightMatrix::WeightsOf weightsOf() const {
+    return [this](int source) { return *weight(source); };
+  }
 };
 
 struct OptimizedProgram {
@@ -50,6 +56,8 @@ Program fuseAttention(const Program& program, const OptimizeSettings& settings,
                       std::set<int>& reliedOn);
 // The best items are chosen while they are scored.
 Program fuseScoring(const Program& program, const OptimizeSettings& settings);
+// Layers with no activation between them become one. Adds to `reliedOn` the biases that it took in.
+Program mergeProducts(Program program, const OptimizeSettings& settings, std::set<int>& reliedOn);
 // Where only a few positions are read, only those are computed.
 Program pushTakes(const Program& program, int64_t& takenProducts);
 // An op that needs a whole row of a source reads it by itself.

@@ -138,7 +138,7 @@ class ProductSplitter {
   // In concat(a, b, a - b) @ w, the weights of the difference can go to a and to b. That pays if
   // one of them has fewer rows.
   void distributeDifferences(std::vector<Column>& columns, const WeightMatrix& matrix) {
-    const at::Tensor weights = matrix.given(*settings_.weight(matrix.source));
+    const at::Tensor weights = matrix.merged(settings_.weightsOf());
     std::map<std::pair<ValueId, int64_t>, Column*> byPlace;
     for (Column& column : columns) byPlace[{column.piece, column.index}] = &column;
     std::map<ValueId, std::vector<Column>> operands;

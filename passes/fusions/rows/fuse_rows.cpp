@@ -7,6 +7,7 @@
 #include "ops/rows/compile.h"
 #include "passes/fusions/fusions.h"
 #include "passes/fusions/rows/region_plan.h"
+#include "passes/fusions/rows/stand_ins.h"
 
 namespace recfuse {
 namespace {
@@ -199,8 +200,13 @@ class BlockFuser {
                                      here.tensors(arguments[SourceKind::Input]),
                                      others.empty() ? here.constant(IValue()) : here.tuple(others)},
                                     planned.outputs.size());
-    for (size_t i = 0; i < results.size(); ++i)
-      search_.rehearsal.rename(planned.outputs[i], results[i]);
+    std::vector<Value*> standIns;
+    for (size_t i = 0; i < results.size(); ++i) {
+      const bool isMeasured = planned.measured.contains(planned.outputs[i]);
+      if (isMeasured) standIns.push_back(results[i]);
+      if (const IValue* seen = search_.rehearsal.find(planned.outputs[i]))
+        search_.rehearsal.show(results[i], isMeasured ? standInFor(seen->toTensor()) : *seen);
+    }
     rewriter_.replace(planned.outputs, results);
     std::vector<Node*> early;
     std::ranges::copy_if(planned.staying, std::back_inserter(early),
@@ -209,6 +215,7 @@ class BlockFuser {
     std::vector<Node*> replaced = planned.calls;
     for (Node* call : planned.calls) replaced.push_back(resultsOf(call)[0]->node());
     destroyUnused(replaced);
+    std::ranges::for_each(standIns, skipFirstSize);
   }
 
   Rewriter& rewriter_;

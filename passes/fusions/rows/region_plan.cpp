@@ -4,6 +4,8 @@
 
 #include <ranges>
 
+#include "passes/fusions/rows/stand_ins.h"
+
 namespace recfuse {
 namespace {
 
@@ -46,6 +48,12 @@ void findOutputs(const Region& region, RegionPlan& planned) {
   std::ranges::reverse(planned.staying);
   for (Node* node : region.computing)
     std::ranges::copy_if(node->outputs(), std::back_inserter(planned.outputs), isNeeded);
+  for (Value* output : planned.outputs) {
+    const auto needsNoElement = [&](const jit::Use& use) {
+      return gone.contains(use.user) || onlyMeasures(use.user);
+    };
+    if (std::ranges::all_of(output->uses(), needsNoElement)) planned.measured.insert(output);
+  }
   // Calls that nothing needs are there for their errors.
   if (planned.outputs.empty()) planned.outputs.push_back(region.computing.back()->output(0));
 }
@@ -102,8 +110,11 @@ RegionPlan planRegion(const Region& region, Rewriter& rewriter) {
     for (Value* result : resultsOf(planned.calls[i])) numbers.try_emplace(result, next++);
   }
   findOutputs(region, planned);
-  planned.plan.outputs =
-      c10::fmap(planned.outputs, [&](Value* output) { return numbers.at(output); });
+  for (Value* output : planned.outputs) {
+    const size_t entry = numbers.at(output);
+    planned.plan.outputs.push_back(
+        planned.measured.contains(output) ? addStandIn(planned.plan, entry, next) : entry);
+  }
   return planned;
 }
 

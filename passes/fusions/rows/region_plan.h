@@ -13,6 +13,8 @@ struct RegionPlan {
   std::vector<Value*> sources;
   std::vector<IValue> outlines;
   std::vector<Value*> outputs;
+  // Those of them for which the program returns a stand-in.
+  std::unordered_set<Value*> measured;
   // The region's dependents that stay in the graph, in order.
   std::vector<Node*> staying;
 };

@@ -306,8 +306,4 @@ const char* Rehearsal::hiderOf(const Value* value) const {
   return found != hiders_.end() ? found->second : nullptr;
 }
 
-void Rehearsal::rename(const Value* old, const Value* fresh) {
-  if (const IValue* outline = find(old)) seen_[fresh->unique()] = IValue(*outline);
-}
-
 }  // namespace recfuse

@@ -22,7 +22,7 @@ class Rehearsal {
   bool reaches(const Value* value) const { return seen_.contains(value->unique()); }
   // The rows of the method's results.
   int64_t batch() const { return batch_; }
-  void rename(const Value* old, const Value* fresh);
+  void show(const Value* fresh, IValue outline) { seen_[fresh->unique()] = std::move(outline); }
 
  private:
   Rehearsal() = default;

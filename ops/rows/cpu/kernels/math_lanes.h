@@ -52,28 +52,53 @@ RECFUSE_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
   return sum;
 }
 
-RECFUSE_INLINE Floats exponential(Floats x) {
+// It keeps a NaN.
+RECFUSE_INLINE Floats clamped(Floats x, float least, float most) {
+#if RECFUSE_VECTOR_BYTES == 32
+  return _mm256_min_ps(all(most), _mm256_max_ps(all(least), x));
+#else
+  x = x < least ? all(least) : x;
+  return x > most ? all(most) : x;
+#endif
+}
+
+// Several take each step together, since one alone is a long chain that the processor waits for.
+template <int Count>
+RECFUSE_INLINE void exponentiate(Floats (&x)[Count]) {
   constexpr float kRounder = 0x1.8p23F;
-  x = x < -110 ? all(-110) : x;
-  x = x > 89 ? all(89) : x;
-  const Floats rounded = addProduct(x, all(1.44269502F), all(kRounder));
-  const Floats twos = rounded - kRounder;
-  const Floats rest =
-      addProduct(twos, all(2.12194442e-4F), addProduct(twos, all(-0.693359375F), x));
-  const Floats near = addProduct(polynomial(rest, 0.00138144894F, 0.00836873334F, 0.041668389F,
-                                            0.166665211F, 0.49999994F),
-                                 rest * rest, rest) +
-                      1;
+  const auto each = [](const auto& step) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; ++i) step(i);
+  };
+  Floats rounded[Count];
+  Floats near[Count];
+  each([&](int i) { x[i] = clamped(x[i], -110, 89); });
+  each([&](int i) { rounded[i] = addProduct(x[i], all(1.44269502F), all(kRounder)); });
+  each([&](int i) { x[i] = addProduct(rounded[i] - kRounder, all(-0.693359375F), x[i]); });
+  each([&](int i) { x[i] = addProduct(rounded[i] - kRounder, all(2.12194442e-4F), x[i]); });
+  each([&](int i) { near[i] = polynomial(x[i], 0.00138144894F, 0.00836873334F); });
+  each([&](int i) { near[i] = addProduct(near[i], x[i], all(0.041668389F)); });
+  each([&](int i) { near[i] = addProduct(near[i], x[i], all(0.166665211F)); });
+  each([&](int i) { near[i] = addProduct(near[i], x[i], all(0.49999994F)); });
+  each([&](int i) { x[i] = addProduct(near[i], x[i] * x[i], x[i]); });
 #ifdef __AVX512F__
-  return _mm512_maskz_scalef_ps(0xffff, near, twos);
+  each([&](int i) { x[i] = _mm512_maskz_scalef_ps(0xffff, x[i] + 1, rounded[i] - kRounder); });
 #else
   // In two halves, since the whole power may be no normal float.
-  const Bits power = (__builtin_bit_cast(Bits, rounded) & 0x7fffff) - 0x400000;
-  const auto asFloats = [](Bits each) {
-    return __builtin_bit_cast(Floats, ((each + 127) & 0xff) << 23);
+  const auto asFloats = [](Bits power) {
+    return __builtin_bit_cast(Floats, ((power + 127) & 0xff) << 23);
   };
-  return near * asFloats(power >> 1) * asFloats(power - (power >> 1));
+  each([&](int i) {
+    const Bits power = (__builtin_bit_cast(Bits, rounded[i]) & 0x7fffff) - 0x400000;
+    x[i] = (x[i] + 1) * asFloats(power >> 1) * asFloats(power - (power >> 1));
+  });
 #endif
+}
+
+RECFUSE_INLINE Floats exponential(Floats x) {
+  Floats one[] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 RECFUSE_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }

@@ -16,6 +16,30 @@ struct Groups {
   int64_t count = 0;
 };
 
+// For `Count` groups from `first` on. Their last vectors start at `last`, and stay in `tails`.
+template <int Count>
+RECFUSE_INLINE void sumPowers(const Groups& groups, int64_t first, int64_t last, Floats shifts,
+                              Floats* tails, Floats* sums) {
+  const auto each = [&](const auto& step) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; ++i) step(i, first + i);
+  };
+  Floats powers[Count];
+  each([&](int i, int64_t group) { powers[i] = tails[group] - shifts[group]; });
+  exponentiate(powers);
+  each([&](int i, int64_t group) { sums[group] = tails[group] = powers[i]; });
+  for (int64_t at = 0; at < last; at += kLanes) {
+    each([&](int i, int64_t group) {
+      powers[i] = load<Floats>(groups.from[group] + at) - shifts[group];
+    });
+    exponentiate(powers);
+    each([&](int i, int64_t group) {
+      store(groups.to[group] + at, powers[i]);
+      sums[group] += powers[i];
+    });
+  }
+}
+
 // Returns their maxima, and infinity in the other lanes.
 Floats softmaxOf(const Groups& groups, int64_t width, bool isSafe, bool hasRoom) {
   const int64_t count = groups.count;
@@ -38,19 +62,9 @@ Floats softmaxOf(const Groups& groups, int64_t width, bool isSafe, bool hasRoom)
   const auto seesNothing = maxima == all(isSafe ? kHidden : __builtin_nanf(""));
   const Floats shifts = seesNothing ? Floats{} : maxima;
 
-  for (int64_t i = 0; i < count; ++i) {
-    const float* from = groups.from[i];
-    float* to = groups.to[i];
-    const Floats shift = all(shifts[i]);
-    Floats total{};
-    for (int64_t at = 0; at < last; at += kLanes) {
-      const Floats powers = exponential(load<Floats>(from + at) - shift);
-      store(to + at, powers);
-      total += powers;
-    }
-    tails[i] = exponential(tails[i] - shift);
-    each[i] = total + tails[i];
-  }
+  int64_t done = 0;
+  for (; done + 4 <= count; done += 4) sumPowers<4>(groups, done, last, shifts, tails, each);
+  for (; done < count; ++done) sumPowers<1>(groups, done, last, shifts, tails, each);
   const Floats sums = sumEach(each);
   const Floats scales = seesNothing ? sums : 1 / sums;
 

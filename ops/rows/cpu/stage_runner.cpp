@@ -249,6 +249,7 @@ void StageRunner::multiply(const step::Multiply& own, const Step& step, RowJob& 
       .width = step.width,
       .addends = static_cast<int>(step.operands.size()) - (own.neededIf ? 2 : 1),
       .relu = own.relu,
+      .infinityIsNan = own.isMerged,
       .isMasked = own.neededIf.has_value(),
       .neededIf = own.neededIf.value_or(true),
       .alone = hasOneRow && step.groups == 1 && !execution_.sumsAlike,

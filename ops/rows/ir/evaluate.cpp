@@ -112,6 +112,7 @@ class Evaluator {
   Tensor make(const op::BatchNorm& own) const { return normalize(in_[0], own.statistics); }
   Tensor make(const op::Product& own) const {
     Tensor result = in_[0].matmul(floatsOf(own.matrix));
+    if (!own.matrix.then.empty()) result.add_(result.mul(0));
     for (size_t i = 1; i < value_->operands().size(); ++i) result = result.add(in_[i]);
     if (own.normalization) result = normalize(result, *own.normalization);
     if (own.relu) result = result.relu();

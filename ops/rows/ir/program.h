@@ -34,7 +34,9 @@ struct WeightMatrix {
   int64_t rows = 0;
   int64_t firstRow = 0;
 
-  // The matrices that these weights are multiplied by, before the terms are taken.
+  // The matrices that these weights are multiplied by, before the terms are taken. A product with
+  // them gives NaN for an infinite sum, as a later layer does when it adds infinities of both
+  // signs.
   std::vector<WeightMatrix> then;
 
   using WeightsOf = std::function<at::Tensor(int source)>;

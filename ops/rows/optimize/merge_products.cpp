@@ -1,12 +1,13 @@
 // Before:  y = product(mask * product(x, w1) + b1, w2) + b2
 // After:   y = mask * product(x, w1 times w2) + (b1 times w2) + b2
-// When:    only views and factors of whole rows lie between the two, nothing else reads those, and
+// When:    only views and finite factors of whole rows lie between the two, nothing else reads
+// those, and
 //          one matrix has fewer weights than the two.
 #include <ATen/ops/zeros.h>
 
 #include <ranges>
 
-#include "ops/rows/optimize/optimize.h"
+#include "ops/rows/optimize/magnitudes.h"
 
 namespace recfuse::rows {
 namespace {
@@ -42,10 +43,11 @@ class ProductMerger {
   bool merge(ValueId id, std::set<int>& reliedOn) {
     const Value second = program_[id];
     std::vector<std::pair<Value, size_t>> between;
+    std::set<int> sources;
     ValueId at = second.inputs[0];
     for (; isReadOnce(at) && !program_[at].is<op::Product>();
          at = program_[at].inputs[between.back().second]) {
-      const std::optional<size_t> input = linearInputOf(program_[at]);
+      const std::optional<size_t> input = linearInputOf(program_[at], sources);
       if (!input) return false;
       between.emplace_back(program_[at], *input);
     }
@@ -56,15 +58,14 @@ class ProductMerger {
     const at::Tensor inner = first.as<op::Product>()->matrix.merged(settings_.weightsOf());
     const WeightMatrix& matrix = second.as<op::Product>()->matrix;
     const at::Tensor outer = matrix.merged(settings_.weightsOf());
-    std::set<int> biases;
-    const at::Tensor innerBias = biasOf(first, biases);
-    const at::Tensor outerBias = scales ? at::zeros({}, c10::kDouble) : biasOf(second, biases);
+    const at::Tensor innerBias = biasOf(first, sources);
+    const at::Tensor outerBias = scales ? at::zeros({}, c10::kDouble) : biasOf(second, sources);
     if (!innerBias.defined() || !outerBias.defined() || !hasUsualSize(inner) ||
         !hasUsualSize(outer) || !roundsAnyway(inner))
       return false;
     const at::Tensor bias = innerBias.matmul(outer.to(c10::kDouble)).add(outerBias).to(c10::kFloat);
     if (!bias.isfinite().all().item<bool>()) return false;
-    reliedOn.merge(biases);
+    reliedOn.merge(sources);
 
     const Axis width = second.axes.back();
     std::get<op::Product>(first.op).matrix.then.push_back(matrix);
@@ -90,8 +91,17 @@ class ProductMerger {
  private:
   bool isReadOnce(ValueId id) const { return id >= std::ssize(readers_) || readers_[id] == 1; }
 
+  // Infinities would become NaN in the second layer.
+  bool isFinite(ValueId factor, std::set<int>& reliedOn) const {
+    WeightSizes weights(settings_);
+    Magnitudes magnitudes(program_, weights, INFINITY);
+    const bool holds = magnitudes.of(factor).isFinite();
+    reliedOn.merge(magnitudes.reliedOn);
+    return holds;
+  }
+
   // The input of which each row of the value is a multiple.
-  std::optional<size_t> linearInputOf(const Value& value) const {
+  std::optional<size_t> linearInputOf(const Value& value, std::set<int>& reliedOn) const {
     const int last = value.rank() - 1;
     if (value.is<op::Reshape, op::Transpose, op::Repeat>()) {
       const Value& input = program_[value.inputs[0]];
@@ -106,9 +116,10 @@ class ProductMerger {
       const auto* literal = program_[value.inputs[i]].as<op::Literal>();
       return isOfRows(i) && literal != nullptr && !literal->values.any().item<bool>();
     };
-    if (map->operation == Operation::Mul && isOfRows(0)) return 1;
-    if ((map->operation == Operation::Mul || map->operation == Operation::Div) && isOfRows(1))
-      return 0;
+    for (const size_t i : {0, 1}) {
+      if (map->operation == Operation::Mul && isOfRows(i) && isFinite(value.inputs[i], reliedOn))
+        return 1 - i;
+    }
     if (map->operation == Operation::Where && isOfRows(0) && (isZero(1) || isZero(2)))
       return isZero(1) ? 2 : 1;
     return std::nullopt;

@@ -56,7 +56,8 @@ Program fuseAttention(const Program& program, const OptimizeSettings& settings,
                       std::set<int>& reliedOn);
 // The best items are chosen while they are scored.
 Program fuseScoring(const Program& program, const OptimizeSettings& settings);
-// Layers with no activation between them become one. Adds to `reliedOn` the biases that it took in.
+// Layers with no activation between them become one. Adds to `reliedOn` the weights that it looked
+// at.
 Program mergeProducts(Program program, const OptimizeSettings& settings, std::set<int>& reliedOn);
 // Where only a few positions are read, only those are computed.
 Program pushTakes(const Program& program, int64_t& takenProducts);

@@ -44,10 +44,10 @@ class BlockFuser {
     for (Node* node : block->nodes()) {
       if (hasLastingEffect(node)) search_.effects.push_back(node);
       if (regroupsInputs(node)) search_.leftOut.insert(node);
-      if (dividesItems(node) || hasRowTrait(node, rows::kPoolsIds))
-        leaveItemsOut(node->input(dividesItems(node) ? 0 : 1));
       if (dividesItems(node) || hasRowTrait(node, rows::kPoolsIds)) {
-        findIdMaps(node->input(dividesItems(node) ? 0 : 1));
+        Value* items = node->input(dividesItems(node) ? 0 : 1);
+        leaveItemsOut(items);
+        findIdMaps(items);
       } else if (isFused(node, "pooled_lookup") || isFused(node, "quantized_lookup")) {
         findIdMaps(node->input(2));
       }
@@ -63,17 +63,19 @@ class BlockFuser {
                        : std::nullopt;
         BlockFuser(rewriter_, own ? *own : search_.rehearsal, inner).run();
       }
-      node = fuseAt(node);
+      node = fuseAt(node, Worth::IfItGains);
     }
   }
 
  private:
+  enum class Worth : uint8_t { IfItGains, Always };
+
   // Returns the node after which the search goes on.
-  Node* fuseAt(Node* node) {
+  Node* fuseAt(Node* node, Worth worth) {
     while (computesRows(node, rewriter_) && !search_.leftOut.contains(node)) {
       // The region's nodes go, and others move.
       Node* mark = Builder(node).constant(IValue())->node();
-      if (rewriter_.facts.tentatively([&] { return fuseFrom(node); })) return mark;
+      if (rewriter_.facts.tentatively([&] { return fuseFrom(node, worth); })) return mark;
     }
     return node;
   }
@@ -99,20 +101,19 @@ class BlockFuser {
 
   // Their rows are items, so they get programs of their own, however few they are.
   void fuseIdMaps() {
-    if (idMaps_.empty() || !rewriter_.settings.fusesLookups) return idMaps_.clear();
+    if (idMaps_.empty() || !rewriter_.settings.fusesLookups) return;
     std::unordered_set<Node*> others;
     for (Node* node : block_->nodes()) {
       if (!idMaps_.contains(node) && computesRows(node, rewriter_)) others.insert(node);
     }
     std::swap(others, search_.leftOut);
     for (Node* node = block_->nodes().front(); node != block_->return_node(); node = node->next())
-      node = fuseAt(node);
+      node = fuseAt(node, Worth::Always);
     // Some of those that were left out are gone.
     search_.leftOut.clear();
     for (Node* node : block_->nodes()) {
       if (others.contains(node) && computesRows(node, rewriter_)) search_.leftOut.insert(node);
     }
-    idMaps_.clear();
   }
 
   // Jagged items are not the rows of the batch, even if a sample has as many.
@@ -138,11 +139,11 @@ class BlockFuser {
   }
 
   // If it returns false, more nodes are left out than before.
-  bool fuseFrom(Node* first) {
+  bool fuseFrom(Node* first, Worth worth) {
     const Region region = growRegion(first, search_);
     if (region.computing.empty()) return leave(first, region.obstacle);
     RegionPlan planned = planRegion(region, rewriter_);
-    if (idMaps_.empty() && !isWorthFusing(planned, region, rewriter_.settings))
+    if (worth == Worth::IfItGains && !isWorthFusing(planned, region, rewriter_.settings))
       return leave(region.computing, "");
     try {
       rows::OptimizedProgram optimized = rows::compile(planned.plan, planned.outlines);
@@ -221,7 +222,6 @@ class BlockFuser {
   Rewriter& rewriter_;
   Block* block_;
   RegionSearch search_;
-  // Empty once they are fused.
   std::unordered_set<Node*> idMaps_;
   std::unordered_set<Value*> searched_;
 };

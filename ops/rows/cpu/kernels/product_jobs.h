@@ -77,6 +77,7 @@ struct Weights {
   int64_t width;
   int addends;
   bool relu;
+  bool infinityIsNan;
   bool isMasked;
   bool neededIf;
   // Whether the request has no other row for this step, whose sum could then round otherwise.

@@ -138,6 +138,7 @@ void multiplyNarrow(const RowBlock& block, int64_t first, const RowJob& job,
 #pragma GCC unroll 4
     for (int r = 0; r < Rows; ++r) {
       float sum = sumOfLanes(sums[r]);
+      if (weights.infinityIsNan) sum += sum * 0;
       for (int i = 0; i < block.addendCount; ++i) sum += block.addends[i][first + r][column];
       if (const float* own = weights.statistics)
         sum = (sum - own[column]) * own[job.width + column] + own[2 * job.width + column];

@@ -74,6 +74,8 @@ RECFUSE_INLINE void storeTile(Floats (&sums)[Rows][Vectors], const RowBlock& blo
   if (chunk.start > 0)
     forEach([&](Floats& sum, int64_t row, int v) { sum += read(block.out[row], v); });
   if (const Weights* ending = chunk.ending) {
+    if (ending->infinityIsNan)
+      forEach([&](Floats& sum, int64_t, int) { sum = addProduct(sum, Floats{}, sum); });
     for (int i = 0; i < block.addendCount; ++i)
       forEach([&](Floats& sum, int64_t row, int v) { sum += read(block.addends[i][row], v); });
     if (const float* mean = ending->statistics) {

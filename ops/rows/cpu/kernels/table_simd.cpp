@@ -79,9 +79,10 @@ bool lookUpEach(const RowJob job, const TableRows table, const float* padding) {
   for (int64_t group = 0; group < job.groups; ++group) {
     const int64_t offset = ids.offsets[group];
     const auto idOf = [&](int64_t row) { return rowOf<uint64_t>(ids, row)[offset]; };
+    for (int64_t row = 1; row < kRowsAhead && row < job.rows; ++row) prefetchRow(table, idOf(row));
     for (int64_t row = 0; row < job.rows; ++row) {
       const uint64_t id = idOf(row);
-      if (row + kIdsAhead < job.rows) prefetchRow(table, idOf(row + kIdsAhead));
+      if (row + kRowsAhead < job.rows) prefetchRow(table, idOf(row + kRowsAhead));
       float* to = resultRow(job, row) + group * job.width;
       if (id >= static_cast<uint64_t>(table.count)) {
         if (padding == nullptr) return false;

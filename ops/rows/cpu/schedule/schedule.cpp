@@ -223,7 +223,8 @@ class StepSelector {
         {pack, input().dimensions.back().size,
          own.normalization ? addPack(*own.normalization) : kNone, own.relu, own.neededIf,
          own.precision != Precision::Float32 ? addPack(RoundedMatrix{own.matrix, own.precision})
-                                             : kNone},
+                                             : kNone,
+         !own.matrix.then.empty()},
         inputs(), shape());
   }
 

@@ -89,7 +89,8 @@ struct Multiply {
   int normalization = kNone;  // its pack
   bool relu = false;
   std::optional<bool> neededIf;
-  int rounded = kNone;   // its pack
+  int rounded = kNone;  // its pack
+  bool isMerged = false;
   int64_t inStride = 1;  // along the depth
 };
 struct MultiplyWithin {

@@ -247,7 +247,9 @@ void StageRunner::multiply(const step::Multiply& own, const Step& step, RowJob& 
       .endPanel = panelShape().countFor(step.width),
       .statistics = own.normalization != kNone ? packed(own.normalization) : nullptr,
       .width = step.width,
-      .addends = static_cast<int>(step.operands.size()) - (own.neededIf ? 2 : 1),
+      .addends = static_cast<int>(step.operands.size()) - (own.neededIf ? 2 : 1) -
+                 (own.factors > 0 ? 1 : 0),
+      .factors = own.factors,
       .relu = own.relu,
       .infinityIsNan = own.isMerged,
       .isMasked = own.neededIf.has_value(),
@@ -260,10 +262,12 @@ void StageRunner::multiply(const step::Multiply& own, const Step& step, RowJob& 
     Weights part = weights;
     part.firstPanel = first;
     part.endPanel = end;
-    if (part.rounded == nullptr) return multiplyPacked(job, part);
+    if (part.rounded == nullptr && part.factors == 0) return multiplyPacked(job, part);
+    static_assert(op::Product::kDeepestWithFactors <= kDepthBlock);
     Scratch scratch;
-    part.scratch = scratch.take<char>(scratchBytes(own.depth));
-    multiplyPacked(job, part);
+    part.scratch = scratch.take<char>(part.factors > 0 ? scratchBytesWithFactors(own.depth)
+                                                       : scratchBytes(own.depth));
+    part.factors > 0 ? multiplyWithFactors(job, part) : multiplyPacked(job, part);
   };
   // With too few rows to share out, the threads take panels. A weight costs as much to fetch as to
   // use for several rows.

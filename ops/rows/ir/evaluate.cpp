@@ -111,9 +111,17 @@ class Evaluator {
   }
   Tensor make(const op::BatchNorm& own) const { return normalize(in_[0], own.statistics); }
   Tensor make(const op::Product& own) const {
-    Tensor result = in_[0].matmul(floatsOf(own.matrix));
+    const size_t end = value_->operands().size() - (own.hasFactors ? 1 : 0);
+    Tensor columns = in_[0];
+    if (own.hasFactors) {
+      const Tensor further = columns.narrow(-1, 0, in_[end].size(-1)).mul(in_[end]);
+      std::vector<int64_t> sizes = further.sizes().vec();
+      sizes.back() = -1;
+      columns = at::cat({columns.expand(sizes), further}, -1);
+    }
+    Tensor result = columns.matmul(floatsOf(own.matrix));
     if (!own.matrix.then.empty()) result.add_(result.mul(0));
-    for (size_t i = 1; i < value_->operands().size(); ++i) result = result.add(in_[i]);
+    for (size_t i = 1; i < end; ++i) result = result.add(in_[i]);
     if (own.normalization) result = normalize(result, *own.normalization);
     if (own.relu) result = result.relu();
     return own.neededIf ? result.masked_fill(maskOfRows().eq(0).eq(*own.neededIf), 0) : result;

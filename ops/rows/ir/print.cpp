@@ -111,14 +111,18 @@ std::string describe(const Program& program, const Value& value) {
           [&](const op::LayerNorm& own) { return along("layer_norm", own.axes); },
           [&](const op::BatchNorm&) { return "batch_norm " + inputs; },
           [&](const op::Product& own) {
-            const std::string addends = idsOf(value.operands().subspan(1), " + %");
-            return fmt::format("product %{}, {}{}{}{}{}{}", value.inputs[0], nameOf(own.matrix),
-                               suffixFor(own.precision), addends.empty() ? "" : " + " + addends,
-                               own.normalization ? ", batch_norm" : "", own.relu ? ", relu" : "",
-                               own.neededIf
-                                   ? fmt::format(", only where {}%{}", *own.neededIf ? "" : "not ",
-                                                 value.inputs.back())
-                                   : "");
+            const auto operands = value.operands();
+            const std::string addends =
+                idsOf(operands.subspan(1, operands.size() - (own.hasFactors ? 2 : 1)), " + %");
+            return fmt::format(
+                "product %{}{}, {}{}{}{}{}{}", value.inputs[0],
+                own.hasFactors ? fmt::format(" with the factors %{}", operands.back()) : "",
+                nameOf(own.matrix), suffixFor(own.precision),
+                addends.empty() ? "" : " + " + addends, own.normalization ? ", batch_norm" : "",
+                own.relu ? ", relu" : "",
+                own.neededIf ? fmt::format(", only where {}%{}", *own.neededIf ? "" : "not ",
+                                           value.inputs.back())
+                             : "");
           },
           [&](const op::Lookup& own) {
             return fmt::format("lookup s{}[{}]", own.table.source, inputs);

@@ -134,6 +134,9 @@ struct BatchNorm {
 };
 // The last axis of the first input times weights, plus the other inputs.
 struct Product {
+  static constexpr size_t kMostInputs = 4;
+  static constexpr int64_t kDeepestWithFactors = 512;
+
   WeightMatrix matrix;
   std::optional<Statistics> normalization;
   bool relu = false;
@@ -142,6 +145,9 @@ struct Product {
   std::optional<bool> neededIf;
   // A processor may multiply more precisely.
   Precision precision = Precision::Float32;
+  // If so, its last operand is not added. The first columns of the input times that one are further
+  // columns.
+  bool hasFactors = false;
 };
 
 // The exponential of a float that is this much below 0 is 0.

@@ -44,9 +44,10 @@ class Verifier {
     const auto* map = value_.as<op::Map>();
     const bool isLeaf =
         value_.is<op::Input, op::Literal, op::SizeOf, op::Positions, op::Pad, op::Pool>();
-    check(map != nullptr                                     ? count == operandsOf(map->operation)
-          : value_.is<op::Concat>()                          ? count > 1
-          : value_.is<op::Product>()                         ? count >= 1 && count <= 3
+    check(map != nullptr            ? count == operandsOf(map->operation)
+          : value_.is<op::Concat>() ? count > 1
+          : value_.is<op::Product>()
+              ? count >= 1 && value_.inputs.size() <= op::Product::kMostInputs
           : value_.is<op::Contract, op::Take, op::Scatter>() ? count == 2
           : value_.is<op::Attend>()                          ? count >= op::Attend::FirstOperand
           : value_.is<op::Recur>()                           ? count == op::Recur::Lengths + 1
@@ -122,6 +123,11 @@ class Verifier {
   }
   void checkOp(const op::Product& product) const {
     check(input(0).axes.back().isFixed() && value_.axes.back().isFixed(), "has no fixed widths");
+    const size_t factors = product.hasFactors ? 1 : 0;
+    check(value_.operands().size() - factors <= 3, "has too many addends");
+    check(!product.hasFactors ||
+              program_[value_.operands().back()].axes.back().width <= input(0).axes.back().width,
+          "has more factors than columns");
     if (!product.neededIf) return;
     for (const Axis& axis : program_[value_.inputs.back()].axes)
       check(axis.isOne() || (!axis.isInRow() && std::ranges::count(value_.axes, axis) == 1),

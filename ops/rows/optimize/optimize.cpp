@@ -93,6 +93,10 @@ OptimizedProgram optimize(Program program, const OptimizeSettings& settings) {
     maskProducts(program);
   }
   take(program);
+  if (settings.computesOnce && !settings.approximates && !program.histories.empty()) {
+    foldFactors(program);
+    take(program);
+  }
 
   for (const Value& value : program.values) {
     const auto* best = value.as<op::Best>();

@@ -73,6 +73,8 @@ std::string findHistories(Program& program, const OptimizeSettings& settings);
 std::string skipHidden(Program& program, const OptimizeSettings& settings, std::set<int>& reliedOn);
 // Tells products of the masks that hide their rows.
 void maskProducts(Program& program);
+// Products take in the factors of columns that they also have plain. No pass knows such a product.
+void foldFactors(Program& program);
 
 // The sources of its products, recurrences and batch norms.
 std::set<int> packedBy(const Program& program);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 
+#include "ops/rows/optimize/columns.h"
 #include "ops/rows/optimize/optimize.h"
 
 namespace recfuse::rows {
@@ -11,15 +12,6 @@ namespace {
 
 // Fewer repeated columns than this are not worth a product of their own.
 constexpr size_t kFewestShared = 8;
-
-using Term = WeightMatrix::Term;
-
-// A column of the left operand, with the rows of the weights that it is multiplied by.
-struct Column {
-  ValueId piece;
-  int64_t index;
-  std::vector<Term> terms;
-};
 
 // Which of the axes before the last a value has. It is never less than a part of it.
 using Pattern = uint64_t;
@@ -44,9 +36,10 @@ bool keepsPrecision(const at::Tensor& matrix, int64_t difference, int64_t a, int
   return std::isfinite(there) && moved <= kMostForAll * kMostForAll * there;
 }
 
-class ProductSplitter {
+class ProductSplitter : ColumnFinder {
  public:
-  ProductSplitter(Program& to, const OptimizeSettings& settings) : to_(to), settings_(settings) {}
+  ProductSplitter(Program& to, const OptimizeSettings& settings)
+      : ColumnFinder(to), settings_(settings) {}
 
   ValueId split(const Value& product) {
     const Pattern whole = patternOf(product.inputs[0]);
@@ -83,72 +76,17 @@ class ProductSplitter {
     return pattern;
   }
 
-  // The value is these side by side, along its last axis.
-  const std::vector<ValueId>& piecesOf(ValueId id) {
-    if (const auto known = pieces_.find(id); known != pieces_.end()) return known->second;
-    const Value value = to_[id];
-    const auto* concat = value.as<op::Concat>();
-    std::vector<ValueId> all;
-    for (const ValueId piece : concat != nullptr && concat->axis == value.rank() - 1 ? value.inputs
-                               : value.is<op::Reshape>() ? reshapedPieces(value)
-                                                         : std::vector<ValueId>()) {
-      const std::vector<ValueId>& own = piecesOf(piece);
-      all.insert(all.end(), own.begin(), own.end());
-    }
-    const auto isFixed = [&](ValueId piece) { return to_[piece].axes.back().isFixed(); };
-    return pieces_[id] = !all.empty() && std::ranges::all_of(all, isFixed) ? all : std::vector{id};
-  }
-
-  // For a concat along the first of the axes that a reshape merges into its last. Else none.
-  std::vector<ValueId> reshapedPieces(const Value& reshape) {
-    const Value whole = to_[reshape.inputs[0]];
-    const auto* concat = whole.as<op::Concat>();
-    const std::vector<Regrouping> groups = regroupingsOf(whole.axes, reshape.axes);
-    if (concat == nullptr || groups.empty() || groups.back().from != concat->axis ||
-        groups.back().to != reshape.rank() - 1)
-      return {};
-    const std::vector<AxisUse> uses = usesOf(to_, reshape, 0);
-    std::vector<ValueId> pieces;
-    for (const ValueId piece : whole.inputs) {
-      Axes from = to_[piece].axes;
-      Axes axes = reshape.axes;
-      if (!from[concat->axis].isFixed()) return {};
-      axes.back() = {};
-      for (int i = 0; i < whole.rank(); ++i) {
-        if (i != concat->axis && uses[i].kind != AxisUse::Kind::Each) from[i] = whole.axes[i];
-        if (i >= concat->axis) {
-          axes.back().width *= from[i].width;
-        } else if (uses[i].result != kNone) {
-          axes[uses[i].result] = from[i];
-        }
-      }
-      pieces.push_back(to_.reshape(to_.repeat(piece, from), axes));
-    }
-    return pieces;
-  }
-
-  std::vector<Column> columnsOf(ValueId id) {
-    std::vector<Column> columns;
-    for (const ValueId piece : piecesOf(id)) {
-      for (int64_t i = 0; i < to_[piece].axes.back().width; ++i) columns.push_back({piece, i});
-    }
-    return columns;
-  }
-
   // In concat(a, b, a - b) @ w, the weights of the difference can go to a and to b. That pays if
   // one of them has fewer rows.
   void distributeDifferences(std::vector<Column>& columns, const WeightMatrix& matrix) {
     const at::Tensor weights = matrix.merged(settings_.weightsOf());
     std::map<std::pair<ValueId, int64_t>, Column*> byPlace;
     for (Column& column : columns) byPlace[{column.piece, column.index}] = &column;
-    std::map<ValueId, std::vector<Column>> operands;
     for (Column& column : columns) {
       const auto* map = to_[column.piece].as<op::Map>();
       if (map == nullptr || map->operation != Operation::Sub || column.terms.size() != 1) continue;
       const auto operand = [&](size_t i) -> Column* {
-        const ValueId id = to_[column.piece].inputs[i];
-        if (!operands.contains(id)) operands[id] = columnsOf(id);
-        const Column& own = operands[id][to_[id].axes.back().isOne() ? 0 : column.index];
+        const Column& own = operandOf(column, i);
         const auto found = byPlace.find({own.piece, own.index});
         return found != byPlace.end() && !found->second->terms.empty() ? found->second : nullptr;
       };
@@ -166,30 +104,11 @@ class ProductSplitter {
     std::erase_if(columns, [](const Column& column) { return column.terms.empty(); });
   }
 
-  // Several products often read the same columns.
-  ValueId joined(const std::vector<Column>& columns) {
-    std::vector<std::pair<ValueId, std::vector<int64_t>>> picks;
-    for (const Column& column : columns) {
-      if (picks.empty() || picks.back().first != column.piece) picks.push_back({column.piece, {}});
-      picks.back().second.push_back(column.index);
-    }
-    const auto [known, added] = joined_.try_emplace(picks);
-    if (!added) return known->second;
-    const int last = to_[columns[0].piece].rank() - 1;
-    std::vector<ValueId> pieces;
-    for (const auto& [piece, positions] : picks)
-      pieces.push_back(to_.pick(piece, {last, positions}));
-    return known->second = to_.concat(pieces, last);
-  }
-
   // It takes in up to two of the sums, if it has their rows.
   ValueId multiply(const Value& whole, const std::vector<Column>& columns,
                    std::vector<ValueId>& sums) {
     op::Product product = *whole.as<op::Product>();
-    for (int64_t row = 0; row < std::ssize(columns); ++row) {
-      for (const Term& term : columns[row].terms)
-        product.matrix.terms.push_back({row, term.from, term.sign});
-    }
+    product.matrix.terms = termsOf(columns);
     std::vector inputs{joined(columns)};
     std::erase_if(sums, [&](ValueId sum) {
       const bool takes = inputs.size() < 3 && contains(patternOf(inputs[0]), patternOf(sum));
@@ -201,10 +120,7 @@ class ProductSplitter {
     return to_.add({std::move(product), std::move(inputs), Number::F32, std::move(axes)});
   }
 
-  Program& to_;
   const OptimizeSettings& settings_;
-  std::map<ValueId, std::vector<ValueId>> pieces_;
-  std::map<std::vector<std::pair<ValueId, std::vector<int64_t>>>, ValueId> joined_;
 };
 
 }  // namespace

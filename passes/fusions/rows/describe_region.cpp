@@ -8,6 +8,7 @@ struct Tally {
   int64_t once = 0;    // lookups and products for the whole request, in a program that has a batch
   int64_t split = 0;   // products of the columns that have fewer rows than the others
   int64_t merged = 0;  // layers that an earlier one took in
+  int64_t withFactors = 0;
   int64_t alongHistory = 0;
   int64_t masked = 0;
   int64_t attentions = 0;
@@ -43,6 +44,7 @@ Tally tallyOf(const rows::Program& program) {
     if (product == nullptr) continue;
     tally.split += !product->matrix.terms.empty() && rowAxesOf(value) < mostRowAxes ? 1 : 0;
     tally.merged += std::ssize(product->matrix.then);
+    tally.withFactors += product->hasFactors ? 1 : 0;
     tally.masked += product->neededIf ? 1 : 0;
   }
   for (const rows::History& history : program.histories) {
@@ -74,7 +76,8 @@ void describeRegion(const Region& region, const RegionPlan& planned,
     return found != planned.calls.end() ? *found : region.computing[0];
   };
   const Tally tally = tallyOf(program);
-  if (tally.once + tally.split + tally.merged > 0) remarks.beginPass(kComputeOnce);
+  if (tally.once + tally.split + tally.merged + tally.withFactors > 0)
+    remarks.beginPass(kComputeOnce);
   if (tally.once > 0)
     remarks.applied(firstOf(isProduct),
                     "computed once for each request: {} lookups and products of repeated rows",
@@ -86,6 +89,11 @@ void describeRegion(const Region& region, const RegionPlan& planned,
     remarks.applied(firstOf(isProduct),
                     "computed once: the weights of {} products times those before them",
                     tally.merged);
+  if (tally.withFactors > 0)
+    remarks.applied(
+        firstOf(isProduct),
+        "computed once for each history: the weights of {} products times their factors",
+        tally.withFactors);
   remarks.beginPass(kSkipPadding);
   if (tally.findsRuns && !tally.changesEverywhere)
     remarks.applied(firstOf(isProduct),

@@ -64,6 +64,12 @@ constexpr int64_t scratchBytes(int64_t depth) {
   return roundedDepth(depth) * (kRoundedRows * 6 + 4);
 }
 
+// With factors, the kernel writes out this many rows at a time, and the weights of one panel.
+inline constexpr int64_t kWrittenRows = 48;
+constexpr int64_t scratchBytesWithFactors(int64_t depth) {
+  return roundedDepth(depth) * (kWrittenRows + 64) * 4;
+}
+
 struct Weights {
   // If it has panels, a float follows them, which is 0 if all are finite.
   const float* packed;
@@ -76,6 +82,8 @@ struct Weights {
   const float* statistics;
   int64_t width;
   int addends;
+  // The last so many of the depth are the input's first, times the operand after the addends.
+  int64_t factors;
   bool relu;
   bool infinityIsNan;
   bool isMasked;
@@ -91,6 +99,8 @@ RECFUSE_SIMD_FUNCTION(panelShape, PanelShape());
 // in[0] times the weights, plus the addends after it. If a mask follows those, rows where it is not
 // `neededIf` become zeros.
 RECFUSE_SIMD_FUNCTION(multiplyPacked, void(const RowJob& job, const Weights& weights));
+// The same, for weights with factors and a depth of one block. Each row of the job is one group.
+RECFUSE_SIMD_FUNCTION(multiplyWithFactors, void(const RowJob& job, const Weights& weights));
 // Within each row, `matrices` products. The rows of in[1] are `stride` apart, and are read up to a
 // multiple of kPaddedColumns.
 inline constexpr int64_t kPaddedColumns = 16;

@@ -103,7 +103,8 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, bool alone) {
   if (row < block.rows) multiplyTile<1, Vectors>(block, row, chunk, ahead());
 }
 
-// `panel` is one chunk, or several. It has `width` columns.
+}  // namespace
+
 void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone) {
   const int64_t vectors = (width + kLanes - 1) / kLanes;
   panel.lastLanes = width - (vectors - 1) * kLanes;
@@ -117,6 +118,8 @@ void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone
     panel.depth -= chunk.depth;
   }
 }
+
+namespace {
 
 // The lanes run along the depth here, so that one output wastes none.
 template <int Rows>
@@ -147,6 +150,8 @@ void multiplyNarrow(const RowBlock& block, int64_t first, const RowJob& job,
   }
 }
 
+}  // namespace
+
 void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weights) {
   if (job.width < kNarrowProduct) {
     int64_t row = 0;
@@ -172,6 +177,8 @@ void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weig
     }
   }
 }
+
+namespace {
 
 // By their bits. Unequal rows mostly differ in their first vector.
 RECFUSE_INLINE bool areEqual(const float* a, const float* b, int64_t count) {

@@ -21,6 +21,19 @@ struct RowBlock {
   int64_t ahead = 0;
 };
 
+struct Chunk {
+  const float* weights;  // its first row
+  int64_t stride;
+  int64_t start;  // in the depth; if it is not 0, the result holds a sum so far
+  int64_t depth;
+  int64_t column;
+  int64_t lastLanes;      // of its last vector
+  const Weights* ending;  // for the last chunk of a packed product
+};
+
+// `panel` is one chunk, or several. It has `width` columns.
+void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone);
+void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weights);
 // Whether so many of the inputs are zeros that multiplySparse() is faster.
 bool isSparse(const RowBlock& block, const Weights& weights);
 // For finite weights, it gives the bits of the dense kernels. Without `ends`, it only adds its sums
@@ -44,16 +57,6 @@ RECFUSE_INLINE int64_t chunkOf(int64_t depthLeft) {
 constexpr int kTurns = 4;
 
 RECFUSE_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
-struct Chunk {
-  const float* weights;  // its first row
-  int64_t stride;
-  int64_t start;  // in the depth; if it is not 0, the result holds a sum so far
-  int64_t depth;
-  int64_t column;
-  int64_t lastLanes;      // of its last vector
-  const Weights* ending;  // for the last chunk of a packed product
-};
 
 template <int Rows, int Vectors>
 RECFUSE_INLINE void storeTile(Floats (&sums)[Rows][Vectors], const RowBlock& block, int64_t first,

@@ -56,8 +56,9 @@ std::string describe(const Schedule& schedule, const Action& action) {
           },
           [&](const step::Multiply& own) {
             return fmt::format(
-                "multiply by {} of depth {}{}{}{}{}",
-                nameOf(std::get<WeightMatrix>(schedule.packs[own.pack])), own.depth,
+                "multiply by {} of depth {}{}{}{}{}{}",
+                nameOf(std::get<WeightMatrix>(schedule.packs[own.pack])), own.depth - own.factors,
+                own.factors > 0 ? ", with factors" : "",
                 own.rounded != kNone
                     ? suffixFor(std::get<RoundedMatrix>(schedule.packs[own.rounded]).precision)
                     : "",

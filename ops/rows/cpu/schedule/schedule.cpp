@@ -219,12 +219,14 @@ class StepSelector {
   }
   Layout select(const op::Product& own) {
     const int pack = addPack(own.matrix);
+    const int64_t factors =
+        own.hasFactors ? program_[value_->operands().back()].axes.back().width : 0;
     return draft_.multiply(
-        {pack, input().dimensions.back().size,
+        {pack, input().dimensions.back().size + factors,
          own.normalization ? addPack(*own.normalization) : kNone, own.relu, own.neededIf,
          own.precision != Precision::Float32 ? addPack(RoundedMatrix{own.matrix, own.precision})
                                              : kNone,
-         !own.matrix.then.empty()},
+         !own.matrix.then.empty(), factors},
         inputs(), shape());
   }
 

@@ -91,6 +91,7 @@ struct Multiply {
   std::optional<bool> neededIf;
   int rounded = kNone;  // its pack
   bool isMerged = false;
+  int64_t factors = 0;   // they count in the depth
   int64_t inStride = 1;  // along the depth
 };
 struct MultiplyWithin {

@@ -81,16 +81,20 @@ RECFUSE_INLINE void exponentiate(Floats (&x)[Count]) {
   each([&](int i) { near[i] = addProduct(near[i], x[i], all(0.166665211F)); });
   each([&](int i) { near[i] = addProduct(near[i], x[i], all(0.49999994F)); });
   each([&](int i) { x[i] = addProduct(near[i], x[i] * x[i], x[i]); });
+  // What would round to 0 is 0 already, since processors are slow to underflow, and masks do so
+  // often.
+  each([&](int i) { x[i] = rounded[i] < kRounder - 150 ? Floats{} : x[i] + 1; });
 #ifdef __AVX512F__
-  each([&](int i) { x[i] = _mm512_maskz_scalef_ps(0xffff, x[i] + 1, rounded[i] - kRounder); });
+  each([&](int i) { x[i] = _mm512_maskz_scalef_ps(0xffff, x[i], rounded[i] - kRounder); });
 #else
-  // In two halves, since the whole power may be no normal float.
-  const auto asFloats = [](Bits power) {
-    return __builtin_bit_cast(Floats, ((power + 127) & 0xff) << 23);
+  // The low bits hold the power. It comes in two halves, since the whole may be no normal float.
+  using Powers = Vector<uint32_t, kFloatLanes>;
+  const auto asFloats = [](Powers power) {
+    return __builtin_bit_cast(Floats, (power + 127) << 23);
   };
   each([&](int i) {
-    const Bits power = (__builtin_bit_cast(Bits, rounded[i]) & 0x7fffff) - 0x400000;
-    x[i] = (x[i] + 1) * asFloats(power >> 1) * asFloats(power - (power >> 1));
+    const auto power = __builtin_bit_cast(Powers, rounded[i]);
+    x[i] = x[i] * asFloats(power >> 1) * asFloats(power - (power >> 1));
   });
 #endif
 }

@@ -95,12 +95,15 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, bool alone) {
     next.address += chunk.depth * next.step;
     return own;
   };
-  // A rest of two rows joins the tile before it, as two tiles of four.
-  for (; block.rows - row >= kRows && (kRows == 8 || block.rows - row != 8); row += kRows)
+  for (; block.rows - row >= 2 * kRows; row += kRows)
     multiplyTile<kRows, Vectors>(block, row, chunk, ahead());
-  for (; block.rows - row >= 4; row += 4) multiplyTile<4, Vectors>(block, row, chunk, ahead());
-  for (; block.rows - row >= 2; row += 2) multiplyTile<2, Vectors>(block, row, chunk, ahead());
-  if (row < block.rows) multiplyTile<1, Vectors>(block, row, chunk, ahead());
+  // The last two share the rest, since a tile of fewer than four rows takes as long as one of four.
+  for (int64_t rows = 0; row < block.rows; row += rows) {
+    const int64_t rest = block.rows - row;
+    rows = rest > kRows ? (rest + 1) / 2 : rest;
+    withCount<kRows>(rows,
+                     [&]<int Rows> { multiplyTile<Rows, Vectors>(block, row, chunk, ahead()); });
+  }
 }
 
 }  // namespace

@@ -134,12 +134,18 @@ struct Panel {
   int64_t lastLanes;
 };
 
-template <int Vectors = kPanelVectors, class Body>
-RECFUSE_INLINE void withVectors(int64_t vectors, const Body& body) {
-  if constexpr (Vectors > 1) {
-    if (vectors < Vectors) return withVectors<Vectors - 1>(vectors, body);
+// For a count from 1 to Most.
+template <int Most, class Body>
+RECFUSE_INLINE void withCount(int64_t count, const Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return withCount<Most - 1>(count, body);
   }
-  body.template operator()<Vectors>();
+  body.template operator()<Most>();
+}
+
+template <class Body>
+RECFUSE_INLINE void withVectors(int64_t vectors, const Body& body) {
+  withCount<kPanelVectors>(vectors, body);
 }
 
 }  // namespace

@@ -187,7 +187,9 @@ class Export:
             f"past = torch.ops.fbgemm.jagged_to_padded_dense({rows}, [{SCAN}({counts})], [{longest}], 0.0)",
             f"past = (past @ {self.weight(torch.randn(width, 5) / width)} + 0.5).tanh()",
         )
-        if self.maybe(0.3):
+        if self.maybe(0.55):
+            return self.rng.choice([self.resized, self.resized, self.attended, self.scored])(counts)
+        if self.maybe(0.2):
             return self.column("past.sum(1)", 5)
         windows = self.rng.choice([[1, 2, 3], [3, 0, 1], [4], [1, 1, 1, 6]])
         rest = f"{sum(windows)} - past.size(1)"
@@ -199,6 +201,61 @@ class Export:
             f"lengths={self.weight(torch.tensor(windows))}).nan_to_num(1.0, 2.0, 3.0)",
         )
         return self.column("past.transpose(0, 1).flatten(1)", 5 * len(windows))
+
+    def layer(self, text, inputs, outputs):
+        weights = self.weight(torch.randn(outputs, inputs) * inputs**-0.5)
+        bias = self.weight(torch.randn(outputs)) if self.maybe(0.7) else None
+        return f"torch.ops.aten.linear({text}, {weights}, {bias})"
+
+    def resized(self, counts):
+        """As a capsule layer cuts off or fills up its input, between two layers."""
+        size, filler = self.rng.choice([3, 5, 8]), self.rng.choice([0.0, 0.0, 1.5])
+        # All but the first two keep the history from being resized, or the layers from being merged.
+        between = ["", "", ".relu()", ".softmax(1)", " * past.sum(2, True)", " + torch.arange(24)"]
+        rest = f"torch.full_like(past, {filler})[:, :1].tile([1, {size}, 1])[:, past.size(1):]"
+        ways = [f"torch.cat([past[:, :{size}], {rest}], 1)"] * 2 + [
+            f"torch.nn.functional.pad(past, [0, 0, 0, {size} - past.size(1)], value={filler})",
+            f"torch.cat([{rest}, past[:, :{size}]], 1)",
+        ]
+        self.add(
+            f"past = {self.layer('past', 5, 24)}{self.rng.choice(between)}",
+            f"past = {self.rng.choice(ways)}",
+            f"past = past * (torch.arange({size}) < {counts}.unsqueeze(1)).unsqueeze(2)",
+            "b, t, _ = past.size()",
+            f"past = {self.layer('past', 24, 6)}",
+        )
+        if self.maybe(0.5):
+            self.add("past = past * torch.rand([b, t, 1])")
+        self.column(self.rng.choice(["past.sum(1)", "past.amax(1)", "past[:, -1]"]), 6)
+
+    def attended(self, counts):
+        """Self-attention in which padding may see nothing."""
+        self.add(f"real = (torch.arange(past.size(1)) < {counts}.unsqueeze(1)).int()")
+        self.add(*(f"{name} = {self.layer(self.layer('past', 5, 12), 12, 8)}" for name in "qkv"))
+        visible = self.rng.choice(["real[:, None] * real[:, :, None]"] * 3 + ["real[:, :, None]"])
+        fill = self.rng.choice(["float('-inf')"] * 3 + ["-1e9"])
+        weights = f"(q @ k.transpose(1, 2)).masked_fill({visible} == 0, {fill}).softmax(2)"
+        weights += self.rng.choice(["", "", "", " * real[:, :, None]", " + 0.25"])
+        residual = self.rng.choice(["", "", " + q", " * q", ".maximum(q)"])
+        self.add(f"past = {self.layer(f'({weights}) @ v', 8, 8)}{residual}")
+        self.column(f"past.nan_to_num({self.rng.choice([0.0, 0.5])}).sum(1)", 8)
+
+    def scored(self, counts):
+        """Each click meets an item, as in DIN."""
+        self.add(
+            f"k = {self.layer('past', 5, 9)}.sigmoid()",
+            f"q = ({counts}.unsqueeze(1) * {self.weight(torch.randn(9))}).tanh().unsqueeze(1).expand_as(k)",
+        )
+        parts = ["k", self.rng.choice(["q * k", "k * q", "k * k", "q * k.flip(2)"])]
+        parts += self.rng.sample(["q", "q - k", "q * k"], self.rng.randint(0, 2))
+        self.rng.shuffle(parts)
+        joined = f"torch.cat([{', '.join(parts)}], 2)"
+        self.add(f"past = {self.layer(joined, 9 * len(parts), 19)}.relu()")
+        if self.maybe(0.5):
+            self.add(
+                f"past = past.masked_fill((torch.arange(k.size(1)) >= {counts}.unsqueeze(1)).unsqueeze(2), 0.0)"
+            )
+        self.column("past.sum(1)", 19)
 
     def request(self, rng, batch, longest=LONGEST, oddity=None):
         request = {"items": torch.tensor(batch)}
@@ -219,6 +276,6 @@ class Export:
     def requests(self, rng):
         """The usual ones, and then some that the guard must look into."""
         oddities = rng.sample([-1, ROWS - 1, ROWS, 2**32 + 1, "too few", "strided"], 4)
-        sizes = [(1, 1), (1, 5), (7, 1), (19, LONGEST), (3, 3)]
+        sizes = [(1, 1), (1, 5), (7, 1), (19, LONGEST), (3, 3), (4, 20)]
         usual = [self.request(rng, *each) for each in sizes]
         return usual, [self.request(rng, *rng.choice(sizes), each) for each in oddities]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from differential.campaign import check, load_libraries
+from differential.checks import check, load_libraries
 from differential.faults import FAULTS
 
 TESTS = Path(__file__).parents[1]

@@ -16,11 +16,11 @@ ROW_TYPES = [SparseType[name] for name in ("INT8", "INT4", "INT2", "FP16", "FP32
 
 
 class Histories(nn.Module):
-    def __init__(self, row_type=SparseType.INT8, kind="sum", flips=False):
+    def __init__(self, row_type=SparseType.INT8, kind="sum", flips=False, by_sizes=False):
         super().__init__()
         width = 24 if row_type == SparseType.INT2 else 20
         self.tables = quantized_tables([(width, row_type)] * 2, pooling_mode=PoolingMode.NONE)
-        self.kind, self.flips = kind, flips
+        self.kind, self.flips, self.by_sizes = kind, flips, by_sizes
 
     def forward(self, item_n: Tensor, item: Tensor, clicks_n: Tensor, clicks: Tensor):
         counts = torch.cat([item_n, clicks_n])
@@ -28,6 +28,8 @@ class Histories(nn.Module):
         rows = self.tables(torch.cat([item, clicks]).int(), ends.int())
         grid = counts.view(2, -1)
         totals: list[int] = (grid.flip(0) if self.flips else grid).sum(1).tolist()
+        if self.by_sizes:
+            totals = [item.numel(), clicks.size()[0]]
         parts, each = rows.split(totals), grid.unbind(0)
         query = torch.segment_reduce(parts[0], self.kind, lengths=each[0])
         ends = torch.ops.fbgemm.asynchronous_complete_cumsum(each[1])
@@ -53,6 +55,16 @@ def test_sequences_go_from_their_table_into_the_program(row_type, kind):
     result = rewrite(Histories(row_type, kind=kind), samples, [histories(70), *odd], exact=False)
     assert result.fired("expose_features") and len(result.report["programs"]) == 1
     assert not result.ops["recfuse::table_rows"] and not result.ops["prim::tolist"]
+    with no_fallback(), fbgemm_calls() as calls:
+        result.module(*histories(33))
+    assert calls == []
+
+
+def test_rows_may_be_split_by_the_sizes_of_their_ids():
+    result = rewrite(
+        Histories(by_sizes=True), [histories(5), histories(9)], [histories(70)], exact=False
+    )
+    assert result.fired("expose_features")
     with no_fallback(), fbgemm_calls() as calls:
         result.module(*histories(33))
     assert calls == []

@@ -313,3 +313,44 @@ def test_mask_for_each_head_in_a_program_for_one_row():
     served.check(history(1, 7)[0], torch.randn(4, 7, 7))
     # One mask for all heads is a view at batch 1, and a copy at any other.
     served.check(history(1, 7)[0], torch.randn(1, 7, 7).expand(4, -1, -1))
+
+
+class PairMasked(nn.Module):
+    """A query in the padding sees no key."""
+
+    def __init__(self, attend, residual):
+        super().__init__()
+        self.items, self.parts = nn.Embedding(ITEMS, WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+        self.out, self.attend, self.residual = nn.Linear(WIDTH, WIDTH), attend, residual
+
+    def forward(self, ids, lengths):
+        x = self.items(ids)
+        real = (torch.arange(ids.size(1)) < lengths[:, None]).int()
+        visible = (real[:, None] * real[:, :, None]).bool()
+        y = self.out(self.attend(*self.parts(x).chunk(3, 2), visible))
+        return (x + y if self.residual else y).nan_to_num(0.25).mean(1)
+
+
+def filled(fill):
+    return lambda q, k, v, visible: (q @ k.mT).masked_fill(~visible, fill).softmax(2) @ v
+
+
+@pytest.mark.parametrize(
+    ("attend", "residual", "skips"),
+    [
+        (filled(-torch.inf), False, True),
+        (filled(-torch.inf), True, True),
+        (nn.functional.scaled_dot_product_attention, False, True),
+        # Such a query gives the mean of all values.
+        (filled(-1e9), False, False),
+    ],
+)
+def test_queries_that_see_nothing_are_not_computed(attend, residual, skips):
+    served = Served(PairMasked(attend, residual), samples())
+    assert served.says("only a window") == skips
+    ids, lengths = history(5, 30, lengths=[0, 1, 17, 30, 5])
+    served.check(ids, lengths)
+    served.check(torch.randint_like(ids, ITEMS), lengths)
+    if attend is not nn.functional.scaled_dot_product_attention:
+        served.set_row("items.weight", 0, torch.nan)
+        served.check(ids, lengths)

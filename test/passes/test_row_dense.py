@@ -278,3 +278,18 @@ def test_check_allows_for_large_logits_and_catches_a_dropped_bias():
     )
     model[2].bias = None
     assert not recfuse.verify(script, recfuse.optimize(torch.jit.script(model)), requests)["ok"]
+
+
+class Shares(nn.Module):
+    def forward(self, x):
+        return (x * 2).softmax(-1).tanh()
+
+
+@pytest.mark.parametrize("width", [2, 7, 8, 17, 2048, 2049])
+def test_softmax_of_any_width_keeps_its_infinities_and_nans(width):
+    x = torch.randn(19, width) * 20
+    x[1], x[2, 0], x[3, -1], x[4, 0], x[5, 1:] = -torch.inf, torch.inf, torch.nan, -torch.inf, -1e30
+    assert (
+        "= softmax"
+        in fused(Shares(), [(torch.randn(3, width),), (x,), (x[:1],)]).report["programs"][0]
+    )

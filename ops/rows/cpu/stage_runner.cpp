@@ -345,7 +345,7 @@ Obstacle StageRunner::run(const Step& step) {
           [&](const op::Pool& own) { check(pool(own, job), kBadId); },
           [&](const step::Multiply& own) { multiply(own, step, job); },
           [&](const step::MultiplyWithin& own) {
-            multiplyWithinRows(job, own.matrices, own.depth, own.stride);
+            multiplyWithinRows(job, own.matrices, own.depth, own.stride, own.inStride);
           }),
       step.action);
   return obstacle;

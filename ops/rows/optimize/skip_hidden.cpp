@@ -101,6 +101,7 @@ class WindowFinder {
     Interval elements;
     // Those that are one run are equal, so its first stands for all.
     bool isEven = false;
+    bool isNan = false;
   };
 
   bool has(ValueId id) const {
@@ -145,6 +146,16 @@ class WindowFinder {
   }
   bool isEven(ValueId id) const { return !has(id) || outside_.at(id).isEven; }
 
+  // As when the result of attention is added to its input.
+  bool keepsNan(const Value& value) const {
+    const auto isNan = [&](ValueId id) { return has(id) && outside_.at(id).isNan; };
+    const auto* map = value.as<op::Map>();
+    const bool passesOn = map != nullptr
+                              ? map->operation == Operation::Add || map->operation == Operation::Mul
+                              : value.is<op::Reshape, op::Transpose, op::Product>();
+    return passesOn && std::ranges::any_of(value.inputs, isNan);
+  }
+
   void need(const Change& change) {
     if (std::ranges::count(window_.changes, change) == 0) window_.changes.push_back(change);
   }
@@ -160,7 +171,7 @@ class WindowFinder {
     if (const auto result =
             isGated && has(id) ? magnitudes_->ofBlindQueries(id, outside) : std::nullopt) {
       window_.blind[id] = *result;
-      own = {Interval::at(*result), true};
+      own = {Interval::at(*result), true, std::isnan(*result)};
     }
     if (!has(value.inputs[op::Attend::Keys])) return true;
     if (const auto ceiling =
@@ -234,7 +245,8 @@ class WindowFinder {
         own = {magnitudes_->of(id), changing != changing_.end()};
         if (own.isEven) need(changing->second);
       }
-      own.isEven |= own.elements.isPoint();
+      own.isNan |= keepsNan(value);
+      own.isEven |= own.isNan || own.elements.isPoint();
       outside_[id] = own;
     }
     const auto isUneven = [&](const Output& output) {

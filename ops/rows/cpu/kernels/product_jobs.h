@@ -104,7 +104,7 @@ RECFUSE_SIMD_FUNCTION(multiplyWithFactors, void(const RowJob& job, const Weights
 // Within each row, `matrices` products. The rows of in[1] are `stride` apart, and are read up to a
 // multiple of kPaddedColumns.
 inline constexpr int64_t kPaddedColumns = 16;
-RECFUSE_SIMD_FUNCTION(multiplyWithinRows,
-                      void(const RowJob& job, int64_t matrices, int64_t depth, int64_t stride));
+RECFUSE_SIMD_FUNCTION(multiplyWithinRows, void(const RowJob& job, int64_t matrices, int64_t depth,
+                                               int64_t stride, int64_t inStride));
 
 }  // namespace recfuse::rows

@@ -286,10 +286,12 @@ void multiplyMatrices(const MatrixJob& job) {
   }
 }
 
-void multiplyWithinRows(const RowJob& job, int64_t matrices, int64_t depth, int64_t stride) {
+void multiplyWithinRows(const RowJob& job, int64_t matrices, int64_t depth, int64_t stride,
+                        int64_t inStride) {
   constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
   const int64_t height = job.groups / matrices;
   RowBlock block;
+  block.inStride = inStride;
   for (int64_t row = 0; row < job.rows; ++row) {
     for (int64_t matrix = 0, group = 0; matrix < matrices; ++matrix) {
       const float* right = rowOf(job.in[1], row) + job.in[1].offsets[matrix];

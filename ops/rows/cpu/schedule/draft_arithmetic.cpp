@@ -14,6 +14,12 @@ Layout withOnes(Layout layout, c10::ArrayRef<int> dimensions) {
   return layout;
 }
 
+// The kernel reads a transposed input where it lies, if that stays within the first cache.
+bool isReadAcross(const Layout::Dimension& depth) {
+  constexpr int64_t kLongestStride = 64;
+  return !depth.places && depth.stride > 1 && depth.stride <= kLongestStride;
+}
+
 // About how many elements a product must turn around, if its columns are those of `right`.
 int64_t turnedFor(const Layout& left, const Layout& right, int dimension) {
   const Order own = without(right.inOrder(), left.inOrder());
@@ -138,7 +144,7 @@ std::optional<Layout> Draft::multiplyWithinRows(Layout left, Layout right, int d
   if (left.countOf(height) < kFewestRows && (width < kNarrowProduct || !right[column].hasStride(1)))
     return std::nullopt;
   const Order matrices = without(right.inOrder(), {dimension, column});
-  if (!left[dimension].hasStride(1))
+  if (!left[dimension].hasStride(1) && !isReadAcross(left[dimension]))
     left = dense(left, joined(without(left.inOrder(), dimension), dimension));
   if (!right[column].hasStride(1) || right[dimension].places || width % kPaddedColumns != 0) {
     std::vector<int64_t> positions((width + kPaddedColumns - 1) / kPaddedColumns * kPaddedColumns,
@@ -150,9 +156,9 @@ std::optional<Layout> Draft::multiplyWithinRows(Layout left, Layout right, int d
   }
   const Layout all = left.repeatedAs(right);
   const Order rows = joined(matrices, height);
-  DraftStep step{
-      {step::MultiplyWithin{left[dimension].size, all.countOf(matrices), right[dimension].stride},
-       all.domain(), all.countOf(rows), width}};
+  DraftStep step{{step::MultiplyWithin{left[dimension].size, all.countOf(matrices),
+                                       right[dimension].stride, left[dimension].stride},
+                  all.domain(), all.countOf(rows), width}};
   step.read(all, rows);
   step.read(right, matrices);
   return add(std::move(step), fresh(Number::F32, withOnes(all, dimension), joined(rows, column)));
@@ -201,11 +207,10 @@ Layout Draft::unpack(const Layout& best, Number type) {
 Layout Draft::multiply(step::Multiply action, std::vector<Layout> operands, const Layout& result) {
   const int last = result.rank() - 1;
   const Order outer = without(result.inOrder(), last);
-  // The kernel reads a transposed input where it lies, if that stays within the first cache.
-  constexpr int64_t kLongestStride = 64;
+
   const Layout::Dimension& depth = operands[0][last];
   if (action.rounded == kNone && result.countOf(outer) > 1 && result[last].size >= kNarrowProduct &&
-      !depth.places && depth.stride > 1 && depth.stride <= kLongestStride)
+      isReadAcross(depth))
     action.inStride = depth.stride;
   DraftStep step{{action, result.domain(), result.countOf(outer), result[last].size}};
   for (Layout& operand : operands) {

@@ -97,7 +97,8 @@ struct Multiply {
 struct MultiplyWithin {
   int64_t depth;
   int64_t matrices;
-  int64_t stride;  // between the rows of a right operand
+  int64_t stride;    // between the rows of a right operand
+  int64_t inStride;  // along the depth of a left one
 };
 
 struct Softmax {

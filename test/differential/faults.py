@@ -169,6 +169,14 @@ FAULTS = [
         "if (!window.holds({position, position + 1}))",
         "if (window.size() < 0)",
     ),
+    Fault("ops/rows/optimize/magnitudes.cpp", "return NAN;", "return 0;"),
+    Fault("ops/rows/optimize/merge_products.cpp", "(isZero(1) || isZero(2))", "true"),
+    Fault("ops/rows/optimize/resize_pads.cpp", "Operation::Less", "Operation::AtMost"),
+    Fault(
+        "ops/rows/optimize/fold_factors.cpp",
+        "operandOf(columns[i], *side)",
+        "operandOf(columns[0], *side)",
+    ),
     Fault("ops/rows/import/sizes.cpp", "fix(a.isFixed() ? b : a);", ""),
     Fault("ops/rows/ir/binding.cpp", "if (!areInTable) return kBadId;", ""),
     Fault(

@@ -74,9 +74,19 @@ def test_an_infinite_input_still_gives_nan(width):
 
 def test_an_exact_difference_of_large_inputs_stays_exact():
     model = TwoLayers()
-    model.first.weight.data = torch.eye(40, 24) - torch.eye(40, 24).roll(1, 1)
+    weights = model.first.weight.data
+    weights[0], weights[:, 0], weights[:, 1] = 0, torch.eye(40)[0], -torch.eye(40)[0]
     x, mask = rows(4)
-    Served(model, [rows(3)]).check(x.round() + 1e6, mask)
+    x[:, :, :2] += 1e7
+    Served(model, [rows(3)]).check(x, mask)
+
+
+def test_positive_weights_keep_an_infinity():
+    model, (x, mask) = TwoLayers(), rows(4)
+    for layer in (model.first, model.second):
+        layer.weight.data.abs_()
+    x[1, 2, 3] = -torch.inf
+    assert not Served(model, [rows(3)]).check(x, mask)[1, 2].any()
 
 
 def test_three_layers_become_one():
@@ -123,6 +133,15 @@ def test_factors_go_into_the_weights(join, folds, width, outputs):
     item, ids = clicks(0, 1, 2, 5, 6, 7, 8, 13, 26, 450, *[3] * 40)
     ids[9, 20:30] = 0
     served.check(item, ids)
+
+
+def test_a_huge_factor_of_zeros_does_not_overflow():
+    model, (item, ids) = Din(lambda q, k: [k, q * k], 16, 40), clicks(20, 30)
+    model.items.weight.data[:, 0], model.hidden.weight.data[:, 16] = 0, 4
+    served = Served(model, [clicks(3, 12, 7), clicks(9, 2)])
+    served.set_row("items.weight", (1, 0), torch.finfo().max)
+    assert "with factors" in served.programs
+    assert served.check(torch.ones_like(item), ids.where(ids != 1, 2)).isfinite().all()
 
 
 def test_a_history_gets_the_same_bits_beside_any_others():

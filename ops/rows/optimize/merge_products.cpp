@@ -23,10 +23,16 @@ bool hasUsualSize(const at::Tensor& weights) {
   return most <= kMostWeight && most >= 1 / kMostWeight;
 }
 
-// With weights such as 0 and 1, a layer can take a difference of large inputs without rounding.
-bool roundsAnyway(const at::Tensor& weights) {
-  constexpr int64_t kOneIn = 16;
-  return weights.eq(weights.to(c10::kBFloat16)).sum().item<int64_t>() * kOneIn <= weights.numel();
+// An input with weights such as 0 and 1 can be subtracted from a large one without rounding.
+bool roundsEachInput(const at::Tensor& weights) {
+  constexpr int64_t kOneIn = 4;
+  return weights.eq(weights.to(c10::kBFloat16)).sum(1).max().item<int64_t>() * kOneIn <=
+         weights.size(1);
+}
+
+// Whether each input reaches each output with both signs, and so gives NaN if it is infinite.
+bool mixesSigns(const at::Tensor& inner, const at::Tensor& outer) {
+  return inner.sign().mm(outer.sign()).abs().max().item<int64_t>() < outer.size(0);
 }
 
 class ProductMerger {
@@ -61,7 +67,7 @@ class ProductMerger {
     const at::Tensor innerBias = biasOf(first, sources);
     const at::Tensor outerBias = scales ? at::zeros({}, c10::kDouble) : biasOf(second, sources);
     if (!innerBias.defined() || !outerBias.defined() || !hasUsualSize(inner) ||
-        !hasUsualSize(outer) || !roundsAnyway(inner))
+        !hasUsualSize(outer) || !roundsEachInput(inner) || !mixesSigns(inner, outer))
       return false;
     const at::Tensor bias = innerBias.matmul(outer.to(c10::kDouble)).add(outerBias).to(c10::kFloat);
     if (!bias.isfinite().all().item<bool>()) return false;

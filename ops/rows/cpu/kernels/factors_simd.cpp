@@ -2,6 +2,7 @@
 //
 // Rows with the same factors share weights that have taken them in. Where those are too few to pay
 // for that, their columns are written out. The rows of a history decide which, so threads do not.
+#include "ops/rows/cpu/kernels/math_lanes.h"
 #include "ops/rows/cpu/kernels/product_tiles.h"
 
 namespace recfuse::rows::RECFUSE_SIMD {
@@ -9,6 +10,8 @@ namespace {
 
 // Taking the factors in costs about as much as multiplying this many rows.
 constexpr int64_t kRowsForWeights = 3;
+// A larger one might overflow with a weight, where it does not with its column.
+constexpr float kMostFactor = 1e12F;
 
 class FactoredProduct {
  public:
@@ -21,7 +24,8 @@ class FactoredProduct {
     for (int64_t first = 0, end = 0; first < job_.rows; first = end) {
       const float* factors = factorsOf(first);
       while (end < job_.rows && factorsOf(end) == factors) ++end;
-      const bool shares = (end - first) * weights_.factors > kRowsForWeights * weights_.depth;
+      const bool shares =
+          (end - first) * weights_.factors > kRowsForWeights * weights_.depth && areSmall(factors);
       for (int64_t row = first; row < end; ++row) {
         if (!add(row, shares ? sharing_ : written_)) continue;
         if (!shares) writeOut(factors);
@@ -40,6 +44,14 @@ class FactoredProduct {
   const float* factorsOf(int64_t row) const { return operandOf(weights_.addends + 1, row); }
   float* scratchRow(int64_t row) const {
     return reinterpret_cast<float*>(weights_.scratch) + row * roundedDepth(weights_.depth);
+  }
+
+  bool areSmall(const float* factors) const {
+    uint32_t small = kAllLanes;
+    forEachVector(weights_.factors, [&](int64_t at, int64_t count) {
+      small &= lanesAtMost(magnitude(loadFirst(factors + at, count)), all(kMostFactor));
+    });
+    return small == kAllLanes;
   }
 
   // False if a mask hides it.

@@ -103,8 +103,8 @@ class FactoredProduct {
       });
       __builtin_memcpy(own + scaled * panel.stride, plain + scaled * panel.stride,
                        (plain_ - scaled) * panel.stride * 4);
-      multiplyPanel(sharing_, {own, panel.stride, 0, plain_, panel.column, 0, &weights_},
-                    panel.stride - kLanes + panel.lastLanes, false);
+      multiplyByPanel(sharing_, {own, panel.stride, 0, plain_, panel.column, 0, &weights_},
+                      panel.stride - kLanes + panel.lastLanes);
     }
     sharing_.rows = 0;
   }

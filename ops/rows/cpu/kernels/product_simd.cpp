@@ -106,9 +106,8 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, bool alone) {
   }
 }
 
-}  // namespace
-
-void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone) {
+// As a call, it would wait for its copies of the chunk.
+RECFUSE_INLINE void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone) {
   const int64_t vectors = (width + kLanes - 1) / kLanes;
   panel.lastLanes = width - (vectors - 1) * kLanes;
   while (panel.depth > 0) {
@@ -121,8 +120,6 @@ void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone
     panel.depth -= chunk.depth;
   }
 }
-
-namespace {
 
 // The lanes run along the depth here, so that one output wastes none.
 template <int Rows>
@@ -154,6 +151,10 @@ void multiplyNarrow(const RowBlock& block, int64_t first, const RowJob& job,
 }
 
 }  // namespace
+
+void multiplyByPanel(const RowBlock& block, const Chunk& panel, int64_t width) {
+  multiplyPanel(block, panel, width, false);
+}
 
 void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weights) {
   if (job.width < kNarrowProduct) {

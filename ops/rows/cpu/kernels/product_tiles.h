@@ -32,7 +32,7 @@ struct Chunk {
 };
 
 // `panel` is one chunk, or several. It has `width` columns.
-void multiplyPanel(const RowBlock& block, Chunk panel, int64_t width, bool alone);
+void multiplyByPanel(const RowBlock& block, const Chunk& panel, int64_t width);
 void multiplyBlock(const RowBlock& block, const RowJob& job, const Weights& weights);
 // Whether so many of the inputs are zeros that multiplySparse() is faster.
 bool isSparse(const RowBlock& block, const Weights& weights);

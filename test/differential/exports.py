@@ -250,7 +250,11 @@ class Export:
         parts += self.rng.sample(["q", "q - k", "q * k"], self.rng.randint(0, 2))
         self.rng.shuffle(parts)
         joined = f"torch.cat([{', '.join(parts)}], 2)"
-        self.add(f"past = {self.layer(joined, 9 * len(parts), 19)}.relu()")
+        width = 9 * len(parts)
+        if self.maybe(0.3):
+            mask = f"(torch.arange(k.size(1)) < {counts}.unsqueeze(1)).unsqueeze(2)"
+            joined, width = f"torch.cat([q, q, {joined}, q, q], 2) * {mask}", width + 36
+        self.add(f"past = {self.layer(joined, width, 19)}.relu()")
         if self.maybe(0.5):
             self.add(
                 f"past = past.masked_fill((torch.arange(k.size(1)) >= {counts}.unsqueeze(1)).unsqueeze(2), 0.0)"

@@ -162,6 +162,40 @@ class WithAddend(nn.Module):
 
 def test_rows_are_equal_only_if_all_their_columns_and_addends_are():
     served = Served(WithAddend(), [(torch.randn(3, 16), torch.randn(3, 5, 80))])
+    assert served.says("the repeated columns")
     items = torch.randn(80).repeat(90, 5, 1)
     items[::4, 2, -1], items[7, 1:3, 40] = 3, torch.nan
     served.check(torch.randn(90, 16), items)
+
+
+class MaskedInterests(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(48, 20)
+
+    def forward(self, user, interests, mask):
+        users = user.unsqueeze(1).expand(-1, interests.size(1), -1)
+        return self.layer(torch.cat([users, interests], 2) * mask.unsqueeze(2).float()).relu()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_repeated_columns_under_a_mask_are_multiplied_once(dtype):
+    def request(batch):
+        return (
+            torch.randn(batch, 40),
+            torch.randn(batch, 6, 8),
+            torch.randint(3, (batch, 6)).to(dtype),
+        )
+
+    model = MaskedInterests()
+    model.layer.weight.data[:, :4] = 0.5
+    served = Served(model, [request(3)])
+    assert ("[0:40]" in served.programs) == (dtype != torch.float32)
+    user, interests, mask = request(30)
+    mask[:3] = 0
+    user[0, :4], user[1, 5], user[2, 6] = torch.finfo().max, torch.nan, torch.inf
+    assert served.check(user, interests, mask)[:3].isnan().all(2).all(1).tolist() == [
+        False,
+        True,
+        True,
+    ]

@@ -11,6 +11,7 @@
 namespace recfuse::rows {
 namespace {
 
+constexpr int64_t kFewestSharedColumns = 8;
 constexpr const char* kMovesElements = "it moves elements from one row to another";
 
 Axes axesIn(std::span<const Extent> sizes) {
@@ -20,6 +21,15 @@ Axes axesIn(std::span<const Extent> sizes) {
 }
 
 Extent onesLike(const Extent& size) { return Extent(size.size(), Axis{}); }
+
+// Other than a number, such as the filler of a pad.
+bool repeatsFloats(const Program& program, ValueId id) {
+  bool repeats = false;
+  for (; program[id].is<op::Reshape, op::Transpose, op::Repeat, op::Slice>();
+       id = program[id].inputs[0])
+    repeats |= program[id].is<op::Repeat>();
+  return repeats && program[id].type == Number::F32 && !program[id].is<op::Literal, op::Cast>();
+}
 
 // Takes the axes that make up `size` from the front.
 Extent takeAxes(Sizes& sizes, std::deque<Axis>& rest, int64_t size) {
@@ -224,6 +234,14 @@ View ViewBuilder::concatenated(std::vector<View> pieces, int64_t dimension) {
             "its pieces differ in rank");
     piece = merged(piece, dimension);
     lengths.push_back({1, piece.sizes[dimension][0]});
+  }
+  const auto isWideRepeat = [&](const View& piece) {
+    return sizes.valueOf(piece.sizes[dimension]) >= kFewestSharedColumns &&
+           repeatsFloats(program, piece.value);
+  };
+  // A product multiplies such columns once only if it knows which they are.
+  if (dimension + 1 == pieces[0].rank() && std::ranges::any_of(pieces, isWideRepeat)) {
+    for (const Formula::Term& length : lengths) sizes.fix(length.size);
   }
   std::vector<Extent> own = align(pieces, dimension);
   own[dimension] = {sizes.asSize(sizes.sum(lengths))};

@@ -1,6 +1,8 @@
 // Before:  y = product(concat(user, item), w)
 // After:   y = product(item, w[items' rows]) + product(user, w[user's rows])
-// When:    some columns repeat along axes that others have.
+// When:    some columns repeat along axes that others have. A mask may multiply the concat.
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 #include <map>
 
@@ -12,9 +14,15 @@ namespace {
 
 // Fewer repeated columns than this are not worth a product of their own.
 constexpr size_t kFewestShared = 8;
+// Under a mask, which their product must then be multiplied by.
+constexpr size_t kFewestMasked = 32;
 
 // Which of the axes before the last a value has. It is never less than a part of it.
 using Pattern = uint64_t;
+
+bool isInteger(Number type) {
+  return type == Number::U8 || type == Number::I32 || type == Number::I64;
+}
 
 bool contains(Pattern whole, Pattern part) { return (part & ~whole) == 0; }
 
@@ -43,17 +51,19 @@ class ProductSplitter : ColumnFinder {
 
   ValueId split(const Value& product) {
     const Pattern whole = patternOf(product.inputs[0]);
-    const std::vector<ValueId>& pieces = piecesOf(product.inputs[0]);
+    const auto [input, mask] = withoutMask(product.inputs[0]);
+    const std::vector<ValueId>& pieces = piecesOf(input);
     if (std::ranges::all_of(pieces, [&](ValueId piece) { return patternOf(piece) == whole; }))
       return to_.add(product);
-    std::vector<Column> columns = columnsOf(product.inputs[0]);
+    std::vector<Column> columns = columnsOf(input);
     std::map<Pattern, size_t> counts;
     for (int64_t row = 0; Column& column : columns) {
       column.terms = {{0, row++, 1}};
       ++counts[patternOf(column.piece)];
     }
+    const size_t fewest = mask != kNone ? kFewestMasked : kFewestShared;
     const auto partOf = [&](ValueId piece) {
-      return counts[patternOf(piece)] < kFewestShared ? whole : patternOf(piece);
+      return counts[patternOf(piece)] < fewest ? whole : patternOf(piece);
     };
     if (std::ranges::all_of(pieces, [&](ValueId piece) { return partOf(piece) == whole; }))
       return to_.add(product);
@@ -63,7 +73,16 @@ class ProductSplitter : ColumnFinder {
 
     // Sums that no later part has taken in yet.
     std::vector<ValueId> sums(product.inputs.begin() + 1, product.inputs.end());
-    for (const auto& part : parts) sums.push_back(multiply(product, part.second, sums));
+    for (const auto& [pattern, own] : parts) {
+      const ValueId all = joined(own);
+      if (mask == kNone || pattern == whole) {
+        sums.push_back(multiply(product, own,
+                                mask != kNone ? to_.map(Operation::Mul, {all, mask}) : all, sums));
+      } else {
+        std::vector<ValueId> none;
+        sums.push_back(masked(multiply(product, own, all, none), all, mask));
+      }
+    }
     for (size_t i = 1; i < sums.size(); ++i) sums[0] = to_.map(Operation::Add, {sums[0], sums[i]});
     return to_.repeat(sums[0], product.axes);
   }
@@ -74,6 +93,32 @@ class ProductSplitter : ColumnFinder {
     for (int i = 0; i + 1 < to_[id].rank(); ++i)
       pattern = pattern * 2 + (to_[id].axes[i].isOne() ? 0 : 1);
     return pattern;
+  }
+
+  // What integers multiply, one for each row, and those. Else the value and kNone.
+  std::pair<ValueId, ValueId> withoutMask(ValueId id) const {
+    const auto* map = to_[id].as<op::Map>();
+    for (size_t i = 0; map != nullptr && map->operation == Operation::Mul && i < 2; ++i) {
+      const ValueId mask = to_[id].inputs[i];
+      ValueId shown = mask;
+      while (to_[shown].is<op::Reshape, op::Transpose>()) shown = to_[shown].inputs[0];
+      const bool isWhole = to_[shown].is<op::Cast>() && isInteger(to_[to_[shown].inputs[0]].type);
+      if (isWhole && to_[mask].axes.back().isOne()) return {to_[id].inputs[1 - i], mask};
+    }
+    return {id, kNone};
+  }
+
+  // A mask of 0 hides a product that overflows, but no NaN or infinity among its columns.
+  ValueId masked(ValueId product, ValueId columns, ValueId mask) {
+    const int rank = to_[columns].rank();
+    const ValueId zero = to_.arranged(to_.add({op::Literal{at::zeros({}, c10::kFloat)}}), {}, rank);
+    Axes axes = to_[columns].axes;
+    axes.back() = {};
+    const ValueId hidden = to_.add({op::Reduce{Operation::Add, {rank - 1}},
+                                    {to_.map(Operation::Mul, {columns, zero})},
+                                    Number::F32,
+                                    axes});
+    return to_.map(Operation::Where, {mask, to_.map(Operation::Mul, {product, mask}), hidden});
   }
 
   // In concat(a, b, a - b) @ w, the weights of the difference can go to a and to b. That pays if
@@ -105,11 +150,11 @@ class ProductSplitter : ColumnFinder {
   }
 
   // It takes in up to two of the sums, if it has their rows.
-  ValueId multiply(const Value& whole, const std::vector<Column>& columns,
+  ValueId multiply(const Value& whole, const std::vector<Column>& columns, ValueId input,
                    std::vector<ValueId>& sums) {
     op::Product product = *whole.as<op::Product>();
     product.matrix.terms = termsOf(columns);
-    std::vector inputs{joined(columns)};
+    std::vector inputs{input};
     std::erase_if(sums, [&](ValueId sum) {
       const bool takes = inputs.size() < 3 && contains(patternOf(inputs[0]), patternOf(sum));
       if (takes) inputs.push_back(sum);

@@ -15,33 +15,37 @@ RECFUSE_INLINE V combine(V a, V b) {
 }
 
 template <class Item>
-RECFUSE_INLINE Floats sumInBlocks(int64_t first, int64_t end, const Item& item) {
-  Floats total{};
+RECFUSE_INLINE auto sumInBlocks(int64_t first, int64_t end, const Item& item) {
+  decltype(item(0)) total{};
   for (; end - first > kSummedBlock; first += kSummedBlock) {
-    Floats block = item(first);
-    for (int64_t i = 1; i < kSummedBlock; ++i) block += item(first + i);
-    total += block;
+    auto block = item(first);
+    for (int64_t i = 1; i < kSummedBlock; ++i) block = block + item(first + i);
+    total = total + block;
   }
-  Floats block{};
-  for (; first < end; ++first) block += item(first);
+  decltype(total) block{};
+  for (; first < end; ++first) block = block + item(first);
   return total + block;
 }
 
 // So the rounding grows only with the logarithm of their number.
 template <class Item>
-__attribute__((noinline)) Floats sumInHalves(int64_t first, int64_t end, const Item& item) {
+__attribute__((noinline)) auto sumInHalves(int64_t first, int64_t end, const Item& item)
+    -> decltype(item(0)) {
   if (end - first <= kSummedBlock * kSummedBlock) return sumInBlocks(first, end, item);
   const int64_t middle = (first + end) / 2;
   return sumInHalves(first, middle, item) + sumInHalves(middle, end, item);
 }
 
+template <class Item>
+RECFUSE_INLINE auto sumItems(int64_t first, int64_t end, const Item& item) {
+  return end - first > kSummedBlock * kSummedBlock ? sumInHalves(first, end, Item(item))
+                                                   : sumInBlocks(first, end, item);
+}
+
 // Unless it sums, for at least one item.
 template <Operation Kind, class Item>
 RECFUSE_INLINE Floats combineItems(int64_t first, int64_t end, const Item& item) {
-  if constexpr (Kind == Operation::Add) {
-    return end - first > kSummedBlock * kSummedBlock ? sumInHalves(first, end, Item(item))
-                                                     : sumInBlocks(first, end, item);
-  }
+  if constexpr (Kind == Operation::Add) return sumItems(first, end, item);
   Floats total = Kind == Operation::AddInOrder ? Floats{} : item(first++);
   for (; first < end; ++first) total = combine<Kind>(total, item(first));
   return total;
@@ -112,10 +116,62 @@ RECFUSE_INLINE Floats combineRuns(const RunCounts& runs, int64_t row, const Term
   return total;
 }
 
+// Several vectors of columns, which share the branches on the number of runs.
+template <int Count>
+struct Strip {
+  Floats vectors[Count];
+
+  template <class Make>
+  static RECFUSE_INLINE Strip of(const Make& make) {
+    Strip strip;
+#pragma GCC unroll 4
+    for (int v = 0; v < Count; ++v) strip.vectors[v] = make(v);
+    return strip;
+  }
+  RECFUSE_INLINE Strip operator+(const Strip& other) const {
+    return of([&](int v) { return vectors[v] + other.vectors[v]; });
+  }
+  RECFUSE_INLINE Strip operator*(float factor) const {
+    return of([&](int v) { return vectors[v] * factor; });
+  }
+};
+
+// Sums whole strips from the column `at` on. Returns the first column that is left.
+template <int Count, bool Multiplies>
+int64_t sumStrips(const RowJob& job, const RunCounts& runs, int64_t group, int64_t at) {
+  // If it multiplies, the factor is one number for each run.
+  const bool isFactorFirst = Multiplies && job.in[0].splat;
+  const Stream terms = job.in[isFactorFirst ? 1 : 0];
+  const Stream factors = job.in[Multiplies && !isFactorFirst ? 1 : 0];
+  if (terms.splat || (Multiplies && !factors.splat)) return at;
+  for (; at + Count * kLanes <= job.width; at += Count * kLanes) {
+    const auto term = [terms, factors, column = terms.offsets[group] + at,
+                       place = factors.offsets[group]](int64_t i) __attribute__((always_inline)) {
+      const float* from = rowOf(terms, i) + column;
+      const auto own = Strip<Count>::of([=](int v) { return load<Floats>(from + v * kLanes); });
+      return Multiplies ? own * rowOf(factors, i)[place] : own;
+    };
+    const auto between = [&](int64_t from, int64_t to)
+                             __attribute__((always_inline)) { return sumItems(from, to, term); };
+    for (int64_t row = 0; row < job.rows; ++row) {
+      const Strip<Count> sum =
+          runs.first[row] < runs.end[row] ? sumOfRuns(runs, row, term, between) : Strip<Count>{};
+#pragma GCC unroll 4
+      for (int v = 0; v < Count; ++v)
+        store(resultRow(job, row) + group * job.width + at + v * kLanes, sum.vectors[v]);
+    }
+  }
+  return at;
+}
+
 template <Operation Kind, bool Multiplies>
 void reduceEachColumn(const RowJob job, const RunCounts runs) {
   for (int64_t group = 0; group < job.groups; ++group) {
-    for (int64_t at = 0; at < job.width; at += kLanes) {
+    int64_t at = 0;
+    if constexpr (Kind == Operation::Add)
+      at =
+          sumStrips<2, Multiplies>(job, runs, group, sumStrips<4, Multiplies>(job, runs, group, 0));
+    for (; at < job.width; at += kLanes) {
       const int64_t count = lanesLeft(job.width - at);
       const auto reader = [&](const Stream& in) {
         return [data = in.data + (in.offsets[group] + (in.splat ? 0 : at)) * 4, index = in.rowIndex,

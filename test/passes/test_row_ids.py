@@ -91,6 +91,12 @@ def after_randn(self, x: Tensor):
     return torch.einsum("bsh,bsk->bkh", x, votes.softmax(2))
 
 
+def after_two_draws(self, x: Tensor):
+    noise = torch.rand_like(x.tanh())
+    weights = (x + torch.rand(x.shape)).softmax(2)
+    return torch.einsum("bsh,bsk->bkh", x.sigmoid(), weights) + noise.sum()
+
+
 def after_tolist(self, x: Tensor):
     sizes: list[int] = (x[0, :2, 0] * 0 + 3).long().tolist()
     return torch.einsum("bsh,bsk->bkh", x, x.split(sizes, 2)[0].softmax(2))
@@ -107,7 +113,9 @@ def after_loop(self, x: Tensor):
     return torch.einsum("bsh,bsk->bkh", x, y.softmax(2))
 
 
-@pytest.mark.parametrize("function", [after_randn, after_tolist, after_custom_op, after_loop])
+@pytest.mark.parametrize(
+    "function", [after_randn, after_two_draws, after_tolist, after_custom_op, after_loop]
+)
 def test_shape_is_known_whatever_made_it(function):
     model, samples = as_module(function), [(torch.randn(batch, 5, 6),) for batch in (2, 7)]
     state = torch.get_rng_state()

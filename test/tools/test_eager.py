@@ -254,3 +254,18 @@ def test_refusal_names_a_cure_that_works(traces, cure):
     samples = [(torch.ones(3),), (torch.ones(2) * (1 if traces else -1),)]
     with pytest.raises(recfuse.ExportError, match=cure):
         recfuse.optimize(Branches(), samples)
+
+
+class LargestOfBags(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.EmbeddingBag(20, 8, mode="max")
+
+    def forward(self, ids, offsets):
+        return self.bags(ids, offsets).tanh()
+
+
+def test_trying_an_empty_batch_gives_torch_no_ids_without_bags():
+    model, request = LargestOfBags().eval(), (torch.randint(20, (9,)), torch.tensor([0, 2, 7]))
+    with torch.no_grad():
+        assert_equal(recfuse.Predictor(model, [request])(*request), model(*request), exact=False)

@@ -49,6 +49,12 @@ bool readsAny(Node* node, const Test& test) {
          });
 }
 
+bool drawsAnywhere(Node* node) {
+  return drawsRandom(node) || std::ranges::any_of(node->blocks(), [](Block* block) {
+           return std::any_of(block->nodes().begin(), block->nodes().end(), drawsAnywhere);
+         });
+}
+
 class RegionGrower {
  public:
   RegionGrower(RegionSearch& search, std::unordered_set<Node*>& apart)
@@ -68,8 +74,11 @@ class RegionGrower {
     int gap = 0;
     for (Node* node = first->next();
          node != first->owningBlock()->return_node() && ++gap < kLongestGap; node = node->next()) {
-      const bool depends =
-          readsAny(node, [&](Value* input) { return dependents_.contains(input->node()); });
+      // Random numbers must be drawn in their order.
+      const bool draws = drawsAnywhere(node);
+      const bool depends = (draws && hasDraw_) || readsAny(node, [&](Value* input) {
+                             return dependents_.contains(input->node());
+                           });
       if (hasLastingEffect(node)) {
         if (depends || waitsForCheck_ || !readsPast(region_.dependents, node) ||
             !readsPast(region_.calls, node))
@@ -94,6 +103,7 @@ class RegionGrower {
       if (depends || (waitsForCheck_ && !isPlumbing && !prepares(node))) addDependent(node);
       if (dependents_.contains(node) && (waits || (!isPlumbing && !prepares(node))))
         waiting_.insert(node);
+      hasDraw_ |= draws && dependents_.contains(node);
       waitsForCheck_ |= depends && !node->blocks().empty();
     }
     return std::move(region_);
@@ -240,6 +250,8 @@ class RegionGrower {
   Node* current_ = nullptr;
   const Value* guessed_ = nullptr;
   bool waitsForCheck_ = false;
+  // Whether a node that moves below the program draws random numbers.
+  bool hasDraw_ = false;
 };
 
 }  // namespace

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from recfuse._lowering.exporting import Flat, export, general_export, tensors_of
 from recfuse._lowering.inputs import Demands
@@ -130,6 +131,19 @@ class _CallRecorder(TorchFunctionMode):
         return result
 
 
+class _NoIdsWithoutBags(TorchDispatchMode):
+    """Raises where the embedding_bag of torch might crash the process."""
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        if function.name().startswith(("aten::embedding_bag", "aten::_embedding_bag")):
+            ids, offsets, has_last = arguments[1], arguments[2], any(arguments[7:8])
+            if ids.numel() > 0 and offsets.numel() <= has_last:
+                raise ValueError("there are ids, but no bags")
+        return function(*arguments, **(named or {}))
+
+
 class _Trials:
     """Runs the model beside its program, on requests that are made from the example."""
 
@@ -218,7 +232,8 @@ class _Trials:
             if any(isinstance(each, Tensor) and each.shape[d : d + 1] == (0,) for each in sampled):
                 return True
             sample = _emptied(self._example, places)
-            answer = self.answer(sample)
+            with _NoIdsWithoutBags():  # type: ignore[no-untyped-call]
+                answer = self.answer(sample)
             return answer is not None and not difference(self._exported, sample, answer, self.state)
 
         symbols = _places_of_symbols(self._program)

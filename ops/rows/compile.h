@@ -7,11 +7,12 @@
 namespace recfuse::rows {
 
 // Smaller products would spend more on rounding their inputs than they save. The sums of a deeper
-// one could overflow.
+// one could overflow, and factors change the weights for each row.
 inline bool gainsByRounding(const Program& program, const Value& product) {
   const int64_t depth = program[product.inputs[0]].axes.back().width;
   const int64_t width = product.axes.back().width;
-  return std::min(depth, width) >= 32 && depth * width >= 2048 && depth <= 65536;
+  return std::min(depth, width) >= 32 && depth * width >= 2048 && depth <= 65536 &&
+         !product.as<op::Product>()->hasFactors;
 }
 
 inline void setPrecisions(Program& program, const RowsPlan& plan) {

@@ -135,6 +135,14 @@ def test_factors_go_into_the_weights(join, folds, width, outputs):
     served.check(item, ids)
 
 
+@pytest.mark.parametrize(("outputs", "precision"), [(64, "float32"), (65, "int8")])
+def test_with_a_precision_only_a_narrow_layer_takes_in_factors(outputs, precision):
+    model = Din(lambda q, k: [k, q * k], 48, outputs)
+    served = Served(model, [clicks(*range(120))], precision="int8", tolerance=1.0)
+    assert ("with factors" in served.programs) == (precision == "float32")
+    assert [layer["precision"] for layer in served.report["layers"]] == [precision]
+
+
 def test_a_huge_factor_of_zeros_does_not_overflow():
     model, (item, ids) = Din(lambda q, k: [k, q * k], 16, 40), clicks(20, 30)
     model.items.weight.data[:, 0], model.hidden.weight.data[:, 16] = 0, 4

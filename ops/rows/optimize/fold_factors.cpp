@@ -1,8 +1,7 @@
 // Before:  y = product(concat(clicks, item * clicks), w)
 // After:   y = product(clicks, w, with the factors item)
 // When:    the clicks have a history, and the item has none. For each row of the batch, a kernel
-// can
-//          then add the item times some of the weights to the others, and multiply half as much.
+//          adds the item times some of the weights to the others, and multiplies half as much.
 #include "ops/rows/optimize/columns.h"
 #include "ops/rows/optimize/optimize.h"
 
@@ -13,6 +12,8 @@ namespace {
 constexpr int64_t kFewestColumns = 8;
 // The factors spare at least one column in so many.
 constexpr int64_t kOneIn = 4;
+// A layer with more outputs gains more from a precision.
+constexpr int64_t kWidestBesidePrecision = 64;
 
 bool hasHistory(const Value& value) {
   return std::ranges::any_of(value.axes, [](const Axis& axis) { return axis.history != kNone; });
@@ -85,13 +86,14 @@ class FactorFolder : ColumnFinder {
 
 }  // namespace
 
-void foldFactors(Program& program) {
+void foldFactors(Program& program, const OptimizeSettings& settings) {
   FactorFolder folder(program);
   for (ValueId id = 0, end = program.size(); id < end; ++id) {
     const Value& value = program[id];
     if (value.is<op::Product>() && hasRowForEachRun(value) &&
         value.inputs.size() < op::Product::kMostInputs &&
         value.axes.back().width >= kFewestColumns &&
+        (!settings.approximates || value.axes.back().width <= kWidestBesidePrecision) &&
         program[value.inputs[0]].axes.back().width <= op::Product::kDeepestWithFactors)
       folder.fold(id);
   }

@@ -1,8 +1,7 @@
 // Before:  y = product(mask * product(x, w1) + b1, w2) + b2
 // After:   y = mask * product(x, w1 times w2) + (b1 times w2) + b2
 // When:    only views and finite factors of whole rows lie between the two, nothing else reads
-// those, and
-//          one matrix has fewer weights than the two.
+//          those, and one matrix has fewer weights than the two.
 #include <ATen/ops/zeros.h>
 
 #include <ranges>

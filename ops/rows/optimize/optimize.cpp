@@ -93,8 +93,8 @@ OptimizedProgram optimize(Program program, const OptimizeSettings& settings) {
     maskProducts(program);
   }
   take(program);
-  if (settings.computesOnce && !settings.approximates && !program.histories.empty()) {
-    foldFactors(program);
+  if (settings.computesOnce && !program.histories.empty()) {
+    foldFactors(program, settings);
     take(program);
   }
 

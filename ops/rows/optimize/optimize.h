@@ -74,7 +74,7 @@ std::string skipHidden(Program& program, const OptimizeSettings& settings, std::
 // Tells products of the masks that hide their rows.
 void maskProducts(Program& program);
 // Products take in the factors of columns that they also have plain. No pass knows such a product.
-void foldFactors(Program& program);
+void foldFactors(Program& program, const OptimizeSettings& settings);
 
 // The sources of its products, recurrences and batch norms.
 std::set<int> packedBy(const Program& program);

@@ -30,7 +30,9 @@ std::vector<Layer> roundLayers(RegionPlan& planned, rows::Program& program,
       const IValue& weights = planned.outlines[source];
       const at::Tensor matrix = product->matrix.given(rows::weightsIn(weights));
       layers.push_back({nameOfWeights(weights, rewriter.state), matrix.size(0), matrix.size(1),
-                        Precision::Float32, "it is too small to gain"});
+                        Precision::Float32,
+                        product->hasFactors ? "it takes in an item's factors instead"
+                                            : "it is too small to gain"});
     }
     if (!rows::gainsByRounding(program, value)) continue;
     Layer& layer = layers[found->second];

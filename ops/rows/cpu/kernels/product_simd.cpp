@@ -95,7 +95,7 @@ void multiplyChunk(const RowBlock& block, const Chunk& chunk, bool alone) {
     next.address += chunk.depth * next.step;
     return own;
   };
-  for (; block.rows - row >= 2 * kRows; row += kRows)
+  for (; block.rows - row >= int64_t{2} * kRows; row += kRows)
     multiplyTile<kRows, Vectors>(block, row, chunk, ahead());
   // The last two share the rest, since a tile of fewer than four rows takes as long as one of four.
   for (int64_t rows = 0; row < block.rows; row += rows) {

@@ -141,6 +141,8 @@ def test_with_a_precision_only_a_narrow_layer_takes_in_factors(outputs, precisio
     served = Served(model, [clicks(*range(120))], precision="int8", tolerance=1.0)
     assert ("with factors" in served.programs) == (precision == "float32")
     assert [layer["precision"] for layer in served.report["layers"]] == [precision]
+    for request in (clicks(0, 1, 7, 200), clicks(48)):
+        served.check(*request, tolerance=2e-5 if precision == "float32" else 0.05)
 
 
 def test_a_huge_factor_of_zeros_does_not_overflow():

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kFewestColumns = 8;
 // The factors spare at least one column in so many.
 constexpr int64_t kOneIn = 4;
-// A layer with more outputs gains more from a precision.
+// A wider layer is left to be rounded, though with AVX2 alone that is no faster.
 constexpr int64_t kWidestBesidePrecision = 64;
 
 bool hasHistory(const Value& value) {
